@@ -17,6 +17,7 @@ from autotune.layers.quantized_input import QuantizedInput
 from autotune.layers.runner import Runner
 from autotune.layers.torch_op import linear_op
 from autotune.layers.weight_copies import WeightCopies
+from autotune_kernels.bare_launch import is_current
 
 
 class Linear(WeightCopies):
@@ -110,14 +111,12 @@ class Linear(WeightCopies):
         return runner
 
     def _run_fp8(self, runner: Runner, x: Tensor | QuantizedInput) -> Tensor:
-        # Only a GPU has an index here, and `type` builds a string on every read.
-        if (index := self._where.index) is not None and index != torch.cuda.current_device():
+        if not is_current(self._where):
             with torch.cuda.device(self._where):
                 return self._run_fp8(runner, x)
         if isinstance(x, QuantizedInput):
-            y = runner(x._rows, self._fp8_weight(), self._parameters["bias"])
-            return y.view(*x.shape[:-1], self.out_features)
-        return runner.on_any(x, self._fp8_weight(), self._parameters["bias"])
+            return runner.on_rows(x._rows, self._fp8_weight(), self._parameters["bias"], x.shape)
+        return runner(x, self._fp8_weight(), self._parameters["bias"])
 
     def _admit(self, x: Tensor) -> Tensor:
         if x.shape[-1:] != (self.in_features,):

@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from autotune._errors import AutotuneWarning
 from autotune_kernels.config import Config
@@ -14,6 +15,7 @@ from autotune_kernels.device import Device
 from autotune_kernels.plans import Plan, make_plan
 from autotune_kernels.problem import Problem
 from autotune_kernels.reference import Quantized, Weight
+from autotune_kernels.tape import Taped
 
 
 class Runner:
@@ -21,9 +23,10 @@ class Runner:
 
     def __init__(self, configs: tuple[Config, ...], problem: Problem, device: Device, index: int) -> None:
         self._identity = configs, problem, device, index
-        self._n = problem.n
+        self.problem, self._n = problem, problem.n
         self._dtype = getattr(torch, problem.dtype)
         self._plans: dict[bool, Plan] = {}
+        self._taped = Taped(self._on_contiguous)
 
     def is_ready(self, quantized: bool) -> bool:
         """Whether a call with this kind of input would compile nothing."""
@@ -32,30 +35,29 @@ class Runner:
     def __reduce__(self) -> tuple[Any, ...]:
         return runner_for, self._identity
 
-    def __call__(
-        self, x: torch.Tensor | Quantized, weight: Weight, bias: torch.Tensor | None
-    ) -> torch.Tensor:
-        """`y[M, N]` from a contiguous, 16-byte aligned `x[M, K]` on the current device."""
+    def __call__(self, x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+        """`y[..., N]` from any view `x[..., K]` on the current device."""
+        if not x.is_contiguous() or x.data_ptr() % 16:
+            x = x.clone(memory_format=torch.contiguous_format)
+        return self._taped(x.shape, x, bias, *weight)
+
+    def on_rows(
+        self, x: Tensor | Quantized, weight: Weight, bias: Tensor | None, shape: torch.Size
+    ) -> Tensor:
+        """`y[..., N]` from the contiguous, 16-byte aligned rows of an input whose shape is `[..., K]`."""
         values = x.values if isinstance(x, Quantized) else x
-        y = values.new_empty((values.shape[0], self._n), dtype=self._dtype)
+        y = values.new_empty((*shape[:-1], self._n), dtype=self._dtype)
         plan = self._plans.get(values is not x)
         if plan is None:
-            self._plans[values is not x] = self._first_call(x, weight, bias, y)
+            self._plans[values is not x] = self._first_call(x, weight, bias, y.view(-1, self._n))
         else:
-            plan(x, weight, bias, y)
+            plan(x, weight, bias, y.view(-1, self._n))
         return y
 
-    def on_any(self, x: torch.Tensor, weight: Weight, bias: torch.Tensor | None) -> torch.Tensor:
-        """`y[..., N]` from any view `x[..., K]` on the current device."""
-        rows = x if x.dim() == 2 else x.reshape(-1, x.shape[-1])
-        if not rows.is_contiguous() or rows.data_ptr() % 16:
-            rows = rows.clone(memory_format=torch.contiguous_format)
-        y = self(rows, weight, bias)
-        return y if x.dim() == 2 else y.view(*x.shape[:-1], self._n)
+    def _on_contiguous(self, x: Tensor, bias: Tensor | None, *weight: Any) -> Tensor:
+        return self.on_rows(x.view(-1, x.shape[-1]), Weight(*weight), bias, x.shape)
 
-    def _first_call(
-        self, x: torch.Tensor | Quantized, weight: Weight, bias: torch.Tensor | None, y: torch.Tensor
-    ) -> Plan:
+    def _first_call(self, x: Tensor | Quantized, weight: Weight, bias: Tensor | None, y: Tensor) -> Plan:
         configs, problem, device, _ = self._identity
         remaining = list(dict.fromkeys(configs))
         while True:

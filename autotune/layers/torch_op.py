@@ -32,9 +32,9 @@ def linear_op(
     runner, unprepared = NAMED[dispatch].now(m, quantized=False)
     with torch.cuda.device_of(x):
         if unprepared is not None:
-            unprepared.on_any(x, weight, bias)
+            unprepared(x, weight, bias)
         if runner is not None:
-            return runner.on_any(x, weight, bias)
+            return runner(x, weight, bias)
     assert wide is not None
     return functional.linear(x, wide, bias).contiguous()
 

@@ -33,7 +33,7 @@ def fused(gpu, call):
 
 @pytest.mark.parametrize("recipe", ["rowwise", "blockwise"])
 @pytest.mark.parametrize("kind", ["llama", "phi3"])
-def test_it_runs_only_where_the_down_projection_has_a_quantizer(gpu, kind, recipe):
+def test_it_runs_only_where_the_down_projection_runs_fp8(gpu, kind, recipe):
     gpu.tune(DOWN, many=50.0, recipe=recipe)
     model = causal_lm(kind)
     mlp = model.model.layers[0].mlp
@@ -43,7 +43,7 @@ def test_it_runs_only_where_the_down_projection_has_a_quantizer(gpu, kind, recip
     assert model.model.layers[0].mlp is mlp
     assert {key for key in model.state_dict() if not key.endswith(("_fp8", "_scale"))} == keys
     with torch.no_grad():
-        for m, expected in [(1, False), (2, True), (16, True), (17, False)]:
+        for m, expected in [(1, True), (2, True), (16, True), (17, False)]:
             x = rows(m)[None]
             assert fused(gpu, lambda x=x: mlp(x)) == expected
             assert error(mlp(x), plain(x)) < (1e-9 if m == 17 else 0.05)

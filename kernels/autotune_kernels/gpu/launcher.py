@@ -7,6 +7,7 @@ from typing import Any
 import triton
 
 from autotune_kernels.problem import cdiv
+from autotune_kernels.tape import note_launch
 
 
 def persistent_programs(tiles: int, sm_count: int) -> int:
@@ -46,4 +47,6 @@ class Launcher:
             compiled = self._kernel.warmup(*args, grid=(programs,), **self._keywords)
             self._variants[args[0].dtype] = compiled
         if not args[0].is_meta:
-            compiled[(programs, 1, 1)](*args, *self._constants)
+            args = *args, *self._constants
+            compiled[(programs, 1, 1)](*args)
+            note_launch(compiled, programs, args)

@@ -12,6 +12,7 @@ from autotune_kernels.gpu.launcher import Launcher
 from autotune_kernels.gpu.pieces import FP8_MAX, GROUP, start_producer
 from autotune_kernels.problem import Scaling, cdiv, next_power_of_2, pad_k
 from autotune_kernels.reference import Quantized
+from autotune_kernels.tape import scratch
 
 MIN_AMAX = tl.constexpr(reference.MIN_AMAX)
 
@@ -140,10 +141,8 @@ class Blocks:
     def allocate(self, like: torch.Tensor, m: int, rows: int | None = None) -> Quantized:
         """`rows` of values; or M of them, with unwritten room behind to fill any GEMM's last tile."""
         held = rows or _whole_tiles(m, covering(m, 64, 256))
-        values = like.new_empty((held, self._padded_k), dtype=reference.FP8)
-        return Quantized(
-            values if rows else values[:m], like.new_empty((*self._groups, m), dtype=torch.float32)
-        )
+        values = scratch(like, (held, self._padded_k), reference.FP8)
+        return Quantized(values if rows else values[:m], scratch(like, (*self._groups, m), torch.float32))
 
 
 def _whole_tiles(m: int, tile_rows: int) -> int:
@@ -169,10 +168,8 @@ class Quantizer:
         static_scale: torch.Tensor | None,
         counters: torch.Tensor | None = None,
     ) -> Quantized:
-        """Quantizes `x[M, K]`. It also zeroes `counters`, which spares a split-K kernel a third launch."""
+        """Quantizes `x[M, K]` unless it is already. Then it also zeroes `counters`, to spare a launch."""
         if isinstance(x, Quantized):
-            if counters is not None:
-                counters.zero_()
             return Quantized(_extended(x.values, self._tile_rows or 1), x.scale)
         m = x.shape[0]
         rows = self._tile_rows and _whole_tiles(m, self._tile_rows)

@@ -21,6 +21,7 @@ from autotune_kernels.gpu.pieces import (
 from autotune_kernels.gpu.quantize import Quantizer
 from autotune_kernels.problem import Problem, cdiv
 from autotune_kernels.reference import Quantized, Weight
+from autotune_kernels.tape import scratch
 
 
 @triton.jit
@@ -188,9 +189,11 @@ class Plan:
         tiles = cdiv(m, self._block_m) * self._tiles_n
         partials = counters = None
         if self._split_k > 1:
-            # Scratch memory belongs to the call, so streams and graphs never share it.
-            partials = y.new_empty(tiles * self._partials_per_tile, dtype=torch.float32)
-            counters = y.new_empty(tiles, dtype=torch.int32)
+            partials = scratch(y, (tiles * self._partials_per_tile,), torch.float32)
+            if isinstance(x, Quantized):
+                counters = y.new_zeros(tiles, dtype=torch.int32)
+            else:
+                counters = scratch(y, (tiles,), torch.int32)  # which the quantizer clears
         if self._quantize:
             x = self._quantize(x, weight.input_scale, counters)
         source = x if isinstance(x, Quantized) else (x, weight.input_scale)
