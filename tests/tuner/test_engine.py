@@ -14,7 +14,7 @@ from autotune.engines.winners import is_stale
 from autotune.tuner.bench import Outcome
 from autotune.tuner.engine.bench import EngineBench
 from autotune_db.store import Store
-from autotune_kernels.problem import Problem
+from autotune_kernels.problem import Problem, cdiv
 from fake_bench import plain_cost
 from stand_in_engine import VLLM, row
 
@@ -83,6 +83,20 @@ def test_no_row_is_behind_the_engines_own_table(configs, monkeypatch):
     for m in range(33, 65):
         serving = next(w for w in winners if w.m_min <= m <= w.m_max)
         assert cost(config_of(serving.fp8), m, "graph") == 8
+
+
+@pytest.mark.parametrize("tiles", range(9, 17))
+def test_a_row_that_loses_at_one_count_of_tiles_cannot_win(configs, monkeypatch, tiles):
+    shipped = row(stages=7)
+    engine.write_table(configs, {1024: shipped})
+
+    def cost(config, m, mode):
+        if config == VLLM.default:
+            return 20.0
+        return 10.0 if config == VLLM.config(shipped) else 11.0 if cdiv(m, 64) == tiles else 9.0
+
+    engine.fake_gpu(monkeypatch, cost)
+    assert [config_of(winner.fp8) for winner in tune(m=[1024])._winners] == [VLLM.config(shipped)]
 
 
 def test_a_faulty_table_in_the_engine_is_passed_over(configs, monkeypatch):

@@ -30,10 +30,10 @@ class EngineVerdict(Verdict):
 
 
 def race_points(cell: Cell) -> list[int]:
-    """The top, the other ends, and the middle, where the engines' tables have keys too."""
+    """The top, the other ends, and even steps between: time jumps where tiles spill into another wave."""
     bucket = cell.bucket
-    middle = [(bucket.m_min - 1 + bucket.m) // 2] if bucket.m - bucket.m_min >= 15 else []
-    return [bucket.m, *middle, *bucket.other_ends]
+    step = max(bucket.m // 16, 8)
+    return [bucket.m, *range(bucket.m - step, bucket.m_min, -step), *bucket.other_ends]
 
 
 def decide_row(
