@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from autotune._errors import InputError
 from autotune.engines.families import ENGINE_FAMILIES, EngineFamily, why_faulty
+from autotune.engines.formats import USUAL_BLOCK
 from autotune.engines.loading import load_table
 from autotune.engines.names import intended_name, other_kernel
 from autotune_db.entries import MAX_INTEGER
@@ -30,18 +31,18 @@ def read_engine_table(path: Path) -> FoundTable:
     """Only the file's name tells which engine and layer it is for."""
     if other := other_kernel(path.name):
         raise InputError(f"{path} is {other}, which autotune does not tune")
-    for family in ENGINE_FAMILIES.values():
-        name = intended_name(path.name, family.format)
-        if name and name.n and name.k and str(family.table_name(name.n, name.k, name.gpu)) == path.name:
-            break
-    else:
-        raise InputError(
-            f"{path} is not named as an engine's table for 128x128 blocks or channels; "
-            "`autotune audit` gives the right name"
-        )
     rows, findings = load_table(path)
     if rows is None:
         raise InputError(f"{path}: {findings[0].message}")
+    for family in ENGINE_FAMILIES.values():
+        name = intended_name(path.name, family.format)
+        if name and name.block != USUAL_BLOCK:
+            sides = "x".join(map(str, name.block))
+            raise InputError(f"{path} is for {sides} blocks, which autotune does not tune")
+        if name and name.n and name.k and str(family.table_name(name.n, name.k, name.gpu)) == path.name:
+            break
+    else:
+        raise InputError(f"{path} is not named as an engine's table; `autotune audit` gives the right name")
 
     def is_sound(row: object) -> bool:
         config = family.config(row)

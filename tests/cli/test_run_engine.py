@@ -70,10 +70,16 @@ def test_imported_rows_start_the_search(cli, configs, monkeypatch, tmp_path):
 
 def test_a_bad_engine_table_imports_nothing(cli, tmp_path):
     good = engine.write_table(tmp_path, {1: None}, ENGINE_FAMILIES["sglang-channelwise"])
+    misnamed = tmp_path / "N=1,K=2.json"
+    fine_blocks = tmp_path / good.name.replace("_channelwise", ",block_shape=[32, 32]")
+    for path in (misnamed, fine_blocks):
+        path.write_text("{}")
     bad = {
         engine.write_table(tmp_path, []): "object of rows",
         tmp_path / f"E=8,{good.name}": "a MoE table",
-        tmp_path / "N=1,K=2.json": "gives the right name",
+        misnamed: "gives the right name",
+        fine_blocks: "is for 32x32 blocks",
+        tmp_path / "N=1,K=2,*": "No such file",
     }
     for path, cause in bad.items():
         message = " ".join(cli(f"import '{good}' '{path}' --db new.db", 2).stderr.split())
