@@ -6,7 +6,6 @@ from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from autotune._choice import Choice
 from autotune._errors import InputError
@@ -17,6 +16,7 @@ from autotune.layers.quantized_input import QuantizedInput
 from autotune.layers.runner import Runner
 from autotune.layers.torch_op import linear_op
 from autotune.layers.weight_copies import WeightCopies
+from autotune.layers.wide import wide_linear
 from autotune_kernels.bare_launch import is_current
 
 
@@ -70,8 +70,8 @@ class Linear(WeightCopies):
             return x.new_empty((*shape[:-1], self.out_features))
         runner = self._choose(self._dispatch, m, x, choice)
         if runner is None:
-            wide_linear = linear_by_rows if self._invariant else functional.linear
-            return wide_linear(x, self._wide_weight(), self._parameters["bias"])
+            in_16_bits = linear_by_rows if self._invariant else wide_linear
+            return in_16_bits(x, self._wide_weight(), self._parameters["bias"])
         if x.requires_grad and torch.is_grad_enabled():
             return _StraightThrough.apply(x, self, runner)  # type: ignore[no-any-return, no-untyped-call]
         return self._run_fp8(runner, x)
@@ -82,8 +82,8 @@ class Linear(WeightCopies):
         if x.dtype is not self._dtype or x.device != self._where or x.shape[-1] != self.in_features:
             x = self._admit(x)
         if not self._dispatch.uses_fp8:
-            wide_linear = linear_by_rows if self._invariant else functional.linear
-            return wide_linear(x, self._wide_weight(), self.bias)
+            in_16_bits = linear_by_rows if self._invariant else wide_linear
+            return in_16_bits(x, self._wide_weight(), self.bias)
         fp8 = self.weight_fp8, self.weight_scale, self.input_scale
         return linear_op(x, self.weight, *fp8, self.bias, self._dispatch.name)  # type: ignore[no-any-return]
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from autotune.layers.dispatch import NAMED
 from autotune.layers.weight_copies import WATCHED
+from autotune.layers.wide import wide_linear
 from autotune_kernels.reference import Weight, dequantize_weight
 
 
@@ -36,7 +36,7 @@ def linear_op(
         if runner is not None:
             return runner(x, weight, bias)
     assert wide is not None
-    return functional.linear(x, wide, bias).contiguous()
+    return wide_linear(x, wide, bias)
 
 
 def _output(x: Tensor, wide: Tensor | None, values: Tensor, *rest: object) -> Tensor:

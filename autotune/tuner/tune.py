@@ -61,7 +61,8 @@ def tune(
         raise InputError("an engine is tuned on this machine's own GPUs, not in a replay or on a Ray cluster")
     calls: Traffic = {}
     if traffic is None:
-        work = workload(model, shapes, tp, layout)
+        # An engine never runs a model's unfused layers.
+        work = workload(model, shapes, tp, "fused" if engine and model and not layout else layout)
     elif (model, shapes, layout, m) != (None,) * 4 or tp not in (1, (1,), [1]):
         raise InputError("traffic names its own shapes and M values: give no model, shapes, TP, layout or M")
     else:

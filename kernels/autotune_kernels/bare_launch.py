@@ -89,7 +89,8 @@ class BareLaunch:
     def __init__(self, compiled: Any, programs: int, args: Sequence[Any], numbers: Mapping[int, int]) -> None:
         formats = list(getattr(compiled.metadata, "tensordesc_meta", None) or ())
         encodes = _has_known_launcher(compiled) and len(formats) == sum(map(is_descriptor, args))
-        self._launch, head = _innermost(compiled) if encodes else (compiled.run, [compiled.function])
+        launch, head = _innermost(compiled) if encodes else (compiled.run, [compiled.function])
+        self._launch: Callable[..., None] = launch
         # After the kernel's metadata come those of the launch and two hooks, which only profilers use.
         self._args = [programs, 1, 1, "stream", *head, compiled.packed_metadata, None, None, None]
         self._pointers: list[tuple[int, int]] = []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
 from autotune_kernels.config import Config, Params
@@ -22,14 +23,18 @@ def why_illegal(config: Config, problem: Problem, device: Device) -> str | None:
     for name, value in config.params.items():
         if value not in family.parameters[name]:
             return f"{name} must be one of {family.parameters[name]}, not {value}"
+    if device.has_fp8 and _lacks_pdl(config.params, device):
+        return "this GPU has no dependent launch"
     return _why_unfit(family, config.params, problem, device)
+
+
+def _lacks_pdl(p: Params, device: Device) -> bool:
+    return bool(p.get("pdl")) and not device.has_dependent_launch
 
 
 def _why_unfit(family: Family, p: Params, problem: Problem, device: Device) -> str | None:
     if not device.has_fp8:
         return f"{device.name} has no FP8 support (compute capability 8.9 or later)"
-    if p.get("pdl") and not device.has_dependent_launch:
-        return "this GPU has no dependent launch"
     if reason := family.why_illegal(p, problem, device):
         return reason
     if (smem_bytes := family.smem_bytes(p, problem, device)) > device.smem_bytes:
@@ -41,11 +46,16 @@ def _why_unfit(family: Family, p: Params, problem: Problem, device: Device) -> s
 def legal_configs(problem: Problem, device: Device) -> tuple[Config, ...]:
     found = []
     for family in FAMILIES.values():
-        for values in itertools.product(*family.parameters.values()):
-            params = Params(zip(family.parameters, values, strict=True))
-            if not _why_unfit(family, params, problem, device):
-                found.append(Config(family.name, params))
-    return tuple(found)
+        free = list(_combinations(family, family.free))
+        for bound in _combinations(family, [name for name in family.parameters if name not in family.free]):
+            if not _why_unfit(family, bound, problem, device):
+                found += [Config(family.name, Params(bound | rest)) for rest in free]
+    return tuple(config for config in found if not _lacks_pdl(config.params, device))
+
+
+def _combinations(family: Family, names: Sequence[str]) -> Iterator[Params]:
+    for values in itertools.product(*(family.parameters[name] for name in names)):
+        yield Params(zip(names, values, strict=True))
 
 
 def search_space(problem: Problem, m: int, device: Device) -> list[Config]:

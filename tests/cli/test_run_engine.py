@@ -49,6 +49,12 @@ def test_its_winners_are_shown_apart_travel_and_are_not_verified(cli, configs, m
     assert cli("show --db other.db").stdout == shown
 
 
+def test_a_model_is_tuned_only_as_the_engine_fuses_it(cli, configs, monkeypatch):
+    engine.fake_gpu(monkeypatch)
+    ran = cli("run --model llama-8b --m 16 --trials 2 --engine vllm").stdout
+    assert "28672x4096" in ran and "14336x4096" not in ran
+
+
 def test_traffic_names_the_rows_to_tune(cli, configs, monkeypatch):
     engine.fake_gpu(monkeypatch)
     monkeypatch.setattr("autotune.tuner.tune.read_traffic", lambda path: {(4096, 7168): {12: 100}})

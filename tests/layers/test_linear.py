@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from autotune import AutotuneError, InputError, Linear
 from layers.tiny import error, linear, rows, same_bits, same_state
@@ -154,3 +155,18 @@ def test_a_move_to_a_gpu_drops_a_weight_that_no_choice_there_uses(gpu):
     gpu.device = device
     layer.half()  # which binds its choices anew, as a move does
     assert layer.weight is None and layer.weight_fp8 is not None
+
+
+@pytest.mark.parametrize("view", [lambda x: x[:, -1:], lambda x: x.transpose(0, 1)])
+def test_a_16_bit_call_is_one_product_whatever_the_strides(view):
+    class Products(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), keywords=None):
+            seen.append(function.__name__)
+            return function(*args, **keywords or {})
+
+    plain = torch.nn.Linear(32, 24, bias=False, dtype=torch.bfloat16)
+    layer, x, seen = Linear.from_linear(plain), view(torch.randn(4, 3, 32).bfloat16()), []
+    with Products():
+        y = layer(x)
+    assert [name for name in seen if "mm" in name] == ["mm.default"]
+    assert torch.equal(y, plain(x))

@@ -32,9 +32,12 @@ class Gemv(Family):
         return few_rows and p["block_k"] <= covering(problem.k, 256, 4096)
 
     def guess(self, problem: Problem, m: int, device: Device) -> Params:
+        pdl = int(device.has_dependent_launch)
+        # With rows to spare for every SM, few warps that each keep many loads in flight do best.
+        if problem.n >= 24 * device.sm_count and 2048 <= problem.k <= 16384:
+            return Params(block_n=8, block_k=512, warps=2, pdl=pdl)
         block_k = covering(problem.k, 256, 1024 if problem.k <= 16384 else 4096)
-        block_n = max(1, 4096 // block_k)
-        return Params(block_n=block_n, block_k=block_k, warps=4, pdl=int(device.has_dependent_launch))
+        return Params(block_n=max(1, 4096 // block_k), block_k=block_k, warps=4, pdl=pdl)
 
     def smem_bytes(self, p: Params, problem: Problem, device: Device) -> int:
         return 4 * p["block_n"] * p["block_k"]

@@ -13,13 +13,13 @@ from autotune_kernels.problem import GROUP, Problem, cdiv
 PARAMETERS: dict[str, tuple[int, ...]] = {
     "block_m": (16, 32, 64, 128, 256),
     "block_n": (8, 16, 32, 48, 64, 96, 128, 192, 256),
+    "pdl": (0, 2, 3, 1),
+    "stages": (3, 4, 5, 6, 8, 12),
     "block_k": (128, 256),
     "fold": (1, 2, 4),
-    "stages": (3, 4, 5, 6, 8, 12),
     "teams": (1, 2),
     "group_m": (8, 16, 32),
     "store_parts": (0, 1, 2),
-    "pdl": (0, 2, 3, 1),
 }
 
 
@@ -70,11 +70,12 @@ def guess(problem: Problem, m: int, device: Device, largest: tuple[int, int]) ->
         "fold": fold,
         "group_m": 8,
         "store_parts": 0 if plain_stores else 2 if sided or (block_m, block_n) == largest else 1,
-        "pdl": 1 if m <= 128 else 2,
+        "pdl": 1 if m <= 128 else 3 if m <= 256 else 2,
     }
 
 
 class RingFamily(Family):
+    free = ("group_m", "pdl")
     portable = False
 
     def why_illegal(self, p: Params, problem: Problem, device: Device) -> str | None:

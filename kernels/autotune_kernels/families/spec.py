@@ -16,7 +16,11 @@ class Family(ABC):
     """Also the name of its file in `autotune_kernels.gpu`."""
 
     parameters: ClassVar[Mapping[str, tuple[int, ...]]]
-    """Each parameter's values, in an order that makes neighbours behave alike."""
+    """Each parameter's values, in an order that makes neighbours behave alike. The search varies the first
+    parameters first."""
+
+    free: ClassVar[tuple[str, ...]] = ()
+    """Parameters that neither `why_illegal` nor `smem_bytes` reads. They speed up listing the space."""
 
     portable: ClassVar[bool] = True
     """False if it rests on an experimental part of Triton, which a new release may break."""

@@ -1,0 +1,68 @@
+"""A call from a tape gives the bits of one that goes through Triton, on other tensors than were taped."""
+
+import copy
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import autotune
+from autotune.layers.runner import runner_for
+from autotune_kernels import bare_launch
+from autotune_kernels.gpu.launcher import Launcher
+from rig import DEVICE, Layer, cases, needs_gpu, randn
+
+pytestmark = needs_gpu
+
+
+@pytest.fixture(params=["innermost", "any Triton"], autouse=True)
+def _launcher(request, monkeypatch):
+    if request.param == "any Triton":
+        monkeypatch.setattr(bare_launch, "_has_known_launcher", lambda compiled: False)
+    runner_for.cache_clear()
+    yield
+    runner_for.cache_clear()
+
+
+def without_triton():
+    return mock.patch.object(Launcher, "__call__", side_effect=AssertionError("not taped"))
+
+
+@pytest.mark.parametrize(("problem", "config"), cases(1024, 1024, ["static", "blockwise"], bias=True))
+def test_a_tape_serves_another_layer_and_input(problem, config):
+    first, second = Layer(problem, config), Layer(problem, config)
+    x = second.input(38)
+    want = second(x)
+    first(first.input(38).view(2, 19, -1))
+    if config.kernel == "scaled_mm":  # torch does its work, so it has no tape
+        got = second(x.view(2, 19, -1))
+    else:
+        with without_triton():
+            got = second(x.view(2, 19, -1))
+    assert torch.equal(got, want.view(2, 19, -1))
+    second.assert_right(want, x)
+
+
+class Mlp(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate_up, self.down = nn.Linear(2048, 8192), nn.Linear(4096, 2048)
+
+    def forward(self, x):
+        gate, up = self.gate_up(x).chunk(2, -1)
+        return self.down(functional.silu(gate) * up)
+
+
+@pytest.mark.skipif(DEVICE.capability != 90, reason="needs an untuned FP8 default")
+@pytest.mark.parametrize("m", [1, 20])
+@torch.no_grad()
+def test_a_fused_mlp_is_taped_whole(m):
+    mlp = Mlp().to("cuda", torch.bfloat16)
+    autotune.convert(mlp, mode="graph")
+    twin, x = copy.deepcopy(mlp), randn(m, 2048)
+    want = mlp.down(autotune.ops.silu_mul_quantize(mlp.gate_up(x)))
+    mlp(randn(m, 2048))
+    with without_triton():
+        assert torch.equal(twin(x), want)
