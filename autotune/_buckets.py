@@ -48,6 +48,9 @@ class Bucket(NamedTuple):
     def covers(self, m: int) -> bool:
         return self.m_min <= m <= (self.m_max or m)
 
+    def overlaps(self, other: Bucket) -> bool:
+        return self.covers(other.m_min) or other.covers(self.m_min)
+
     def __str__(self) -> str:
         if self.m_max is None:
             return f"{self.m_min}+"

@@ -9,12 +9,25 @@ from functools import cache
 from pathlib import Path
 
 from autotune._buckets import Bucket
+from autotune._choice import Source
 from autotune_db.records import Gpu, Layer, Measurement, Pick, Winner, triton_minor
 from autotune_kernels.config import Config, Params
 from autotune_kernels.device import Device
 from autotune_kernels.families import FAMILIES
 from autotune_kernels.fingerprint import kernel_hash
 from autotune_kernels.problem import Problem
+
+ORIGINS: tuple[Source, ...] = ("tuned", "shipped", "replayed")
+
+
+class ShippedWinner(Winner):
+    """One that was read from the package's own tables. No file records that: exported, it is as any other."""
+
+
+def source_of(winner: Winner) -> Source:
+    if winner.provenance.replayed:
+        return "replayed"
+    return "shipped" if isinstance(winner, ShippedWinner) else "tuned"
 
 
 def as_gpu(device: Device) -> Gpu:
@@ -38,9 +51,9 @@ def bucket_of(winner: Winner) -> Bucket:
 
 
 def best_first(sources: Iterable[Iterable[Winner]]) -> list[Winner]:
-    """Lookup's order: measured before replayed, then the earlier source, then the narrowest bucket."""
+    """Lookup's order: tuned, shipped, replayed; then the earlier source; then the narrowest bucket."""
     ranked = [(rank, winner) for rank, source in enumerate(sources) for winner in source]
-    ranked.sort(key=lambda r: (r[1].provenance.replayed, r[0], bucket_of(r[1]).precedence))
+    ranked.sort(key=lambda r: (ORIGINS.index(source_of(r[1])), r[0], bucket_of(r[1]).precedence))
     return [winner for _, winner in ranked]
 
 

@@ -6,9 +6,9 @@ from functools import cache
 from typing import NamedTuple
 
 from autotune._buckets import EDGES
-from autotune._choice import Choice, Source
+from autotune._choice import Choice
 from autotune._errors import InputError
-from autotune._records import bucket_of, config_of, is_stale
+from autotune._records import bucket_of, config_of, is_stale, source_of
 from autotune._sources import sources
 from autotune_db.records import Winner
 from autotune_kernels.config import BF16, Config
@@ -66,8 +66,7 @@ def route(problem: Problem, device: Device | None, mode: str, fallback: bool) ->
 
 
 def _stored_leg(winner: Winner, problem: Problem, device: Device, fallback: bool) -> Leg | None:
-    source: Source = "replayed" if winner.provenance.replayed else "tuned"
-    stale = is_stale(winner)
+    source, stale = source_of(winner), is_stale(winner)
     if winner.precision == "bf16" and fallback:
         return Leg(Choice("bf16", BF16.kernel, BF16.params, source, stale, winner.bf16_us, winner.bf16_us))
     picks = []

@@ -12,6 +12,7 @@ from typing import TypeVar, TypeVarTuple
 
 from autotune._errors import AutotuneError, AutotuneWarning, InputError
 from autotune._records import as_device, as_gpu, as_layer, best_first
+from autotune._shipped import ShippedCatalog
 from autotune_db.catalog import Catalog, ListCatalog
 from autotune_db.location import database_location, is_address
 from autotune_db.reader import database_catalog
@@ -51,9 +52,8 @@ class Sources:
         self._complaints: set[str] = set()
         self._catalogs: list[Catalog] = []
         if not self.disabled:
-            self._catalogs = [
-                *filter(None, (self._tolerate(_read_table), self._tolerate(self._read_database)))
-            ]
+            own = self._tolerate(_read_table), self._tolerate(self._read_database)
+            self._catalogs = [*filter(None, own), ShippedCatalog(self._fault)]
 
     def winners(self, problem: Problem, device: Device, mode: str) -> list[Winner]:
         """Best first. The table comes before the database."""
@@ -86,8 +86,11 @@ class Sources:
         try:
             return read(*arguments)
         except StorageError as error:
-            self.complain(str(error).rstrip("."))
+            self._fault(error)
             return None
+
+    def _fault(self, error: StorageError) -> None:
+        self.complain(str(error).rstrip("."))
 
     def _read_database(self) -> Catalog | None:
         if _stand_ins:

@@ -3,14 +3,16 @@ import os
 import pytest
 
 import autotune
+from autotune._shipped import SWITCH
 
 
 @pytest.fixture(autouse=True)
 def _own_data_folder(monkeypatch, tmp_path_factory):
-    """Keeps every test, and any process it starts, from the user's database and settings."""
+    """Keeps every test, and any process it starts, from the user's data and the package's real tables."""
     for name in ("AUTOTUNE_DB", "AUTOTUNE_TABLE", "AUTOTUNE_DISABLE", "AUTOTUNE_STRICT"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("XDG_DATA_HOME", os.fspath(tmp_path_factory.mktemp("data")))
+    monkeypatch.setenv(SWITCH, os.fspath(tmp_path_factory.mktemp("shipped")))
     autotune.reload()
     yield
     autotune.reload()

@@ -10,6 +10,9 @@ from pathlib import Path
 
 import pytest
 
+from autotune._shipped import SWITCH
+from lookup.samples import K, N, ship, winner
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -32,10 +35,11 @@ def git_url(source):
 
 
 @pytest.mark.parametrize("publish", [wheel_from_sdist, git_url])
-def test_an_installed_copy_is_whole_and_does_the_main_job(publish, tmp_path):
+def test_an_installed_copy_is_whole_and_does_the_main_job(publish, tmp_path, monkeypatch):
     source, site = tmp_path / "source", tmp_path / "site"
     leave = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist")
     shutil.copytree(ROOT, source, ignore=leave)
+    ship(winner(n=N + 16), folder=source / "db/autotune_db/shipped")  # a size that no real table has
     flags = ["--no-deps", "--no-index", "--no-build-isolation", "--no-compile", "--target", site]
     run(sys.executable, "-m", "pip", "install", *flags, publish(source))
 
@@ -50,7 +54,10 @@ def test_an_installed_copy_is_whole_and_does_the_main_job(publish, tmp_path):
 
     # With -S, the editable install of the checkout cannot stand in for anything.
     autotune = [sys.executable, "-S", site / "bin/autotune"]
+    monkeypatch.delenv(SWITCH)
     env = os.environ | {"PYTHONPATH": os.pathsep.join([str(site), sysconfig.get_path("purelib")])}
+    answer = run(*autotune, "lookup", 16, N + 16, K, "--gpu", "h100", "--json", env=env, cwd=tmp_path)
+    assert json.loads(answer)["source"] == "shipped"
     job = ["run", "--model", "llama-8b", "--replay", "h100", "--m", "16", "--trials", "3", "--json"]
     assert json.loads(run(*autotune, *job, env=env, cwd=tmp_path))["tuned"] == 6
     typed = {"_AUTOTUNE_COMPLETE": "bash_complete", "COMP_WORDS": "autotune run --bud", "COMP_CWORD": "2"}

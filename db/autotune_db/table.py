@@ -29,19 +29,22 @@ _CHECKED_HEAD = re.compile(re.escape(_HEAD) + rb'  "crc32": "([0-9a-f]{8})",\n')
 
 def read_table(path: Path) -> list[Winner]:
     """The table's winners in the file's order. Any fault, a missing file included, raises StorageError."""
-    return _winners(path, _content(path))
+    return winners_of(path, _content(path))
 
 
 def table_catalog(path: Path) -> Catalog:
     """The same winners for serving. Entries that are as `write_table` checked them are decoded on demand."""
-    content = _content(path)
+    return catalog_of(path, _content(path))
+
+
+def catalog_of(path: Path, content: bytes) -> Catalog:
     head = _CHECKED_HEAD.match(content)
     if head and int(head[1], 16) == zlib.crc32(memoryview(content)[head.end() :]):
         return LineCatalog(path, content, head.end())
-    return ListCatalog(_winners(path, content))
+    return ListCatalog(winners_of(path, content))
 
 
-def _winners(path: Path, content: bytes) -> list[Winner]:
+def winners_of(path: Path, content: bytes) -> list[Winner]:
     entries = _document(path, content).get("winners")
     if not isinstance(entries, list):
         raise StorageError(f'{path}: "winners" must be a list')
@@ -54,15 +57,19 @@ def _winners(path: Path, content: bytes) -> list[Winner]:
     return winners
 
 
-def write_table(path: Path, winners: Iterable[Winner]) -> None:
-    """Write the whole table or nothing. Replaces only an empty file or a table of this version."""
+def content_of(path: Path, winners: Iterable[Winner]) -> bytes:
     try:
         lines = sorted((slot(winner), json.dumps(to_entry(winner))) for winner in winners)
     except EntryError as error:
         raise StorageError(f"{path}: cannot write a winner: {error}") from error
     body = ",\n".join(f"    {line}" for _, line in lines) + "\n" * bool(lines)
     rest = OPENING + body.encode() + CLOSING
-    content = b'%b  "crc32": "%08x",\n%b' % (_HEAD, zlib.crc32(rest), rest)
+    return b'%b  "crc32": "%08x",\n%b' % (_HEAD, zlib.crc32(rest), rest)
+
+
+def write_table(path: Path, winners: Iterable[Winner]) -> None:
+    """Write the whole table or nothing. Replaces only an empty file or a table of this version."""
+    content = content_of(path, winners)
     try:
         _check_replaceable(path)
         replace_file(Path(os.path.realpath(path)), content)  # Write through a link, not over it.

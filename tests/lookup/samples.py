@@ -1,10 +1,14 @@
 """Winners that the installed kernels can run, and places to put them."""
 
+import os
 from dataclasses import replace
 from importlib.metadata import version
+from pathlib import Path
 
 from autotune._records import as_gpu
+from autotune._shipped import SWITCH, file_name
 from autotune_db.location import database_location
+from autotune_db.packed import write_packed
 from autotune_db.records import Layer, Pick, Provenance, Winner
 from autotune_db.store import Store
 from autotune_kernels.default import default_fp8
@@ -50,3 +54,10 @@ def store(*winners, path=None):
     with Store(path or database_location()) as database:
         database.merge(winners)
     return database.location
+
+
+def ship(*winners, gpu="h100", model="sample", folder=None):
+    """Makes them a shipped table: by default, in the folder that stands in for the package's."""
+    path = Path(folder or os.environ[SWITCH], file_name(gpu, winners[0].layer.recipe, model))
+    write_packed(path, winners)
+    return path
