@@ -4,24 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import TYPE_CHECKING
 
 import click
 
+from autotune._errors import InputError
 from autotune.cli import options
 from autotune.cli.output import note, print_json, say
+from autotune.doctor.findings import Finding
 from autotune.report.words import counted
 from autotune_db.location import is_address
-
-if TYPE_CHECKING:
-    from autotune.doctor.findings import Finding
+from autotune_kernels.device import SHORT_NAMES
 
 
 @click.command()
+@click.option(
+    "--gpu",
+    metavar="NAME",
+    help="Check the winners of this GPU: h100, h200 or a full name.  [default: yours]",
+)
 @options.layers
 @options.db
 @options.as_json
 def doctor(
+    gpu: str | None,
     model: str | None,
     shapes: str | None,
     tp: tuple[int, ...],
@@ -35,12 +40,16 @@ def doctor(
     the layers that are untuned. It changes nothing.
 
     \b
-    Example:
+    Examples:
       autotune doctor --model llama-8b
+      autotune doctor --model llama-8b --gpu h100
     """
+    from autotune._records import as_gpu
+    from autotune._shipped import shipped_gpus
+    from autotune._sources import find_device
     from autotune.doctor.install import check_settings, check_versions, versions
     from autotune.doctor.kernels import check_gpu_and_kernels
-    from autotune.doctor.sources import check_database, check_table
+    from autotune.doctor.sources import check_database, check_shipped, check_table
     from autotune.doctor.winners import Question, check_winners
     from autotune.report.coverage import Coverage
 
@@ -51,21 +60,35 @@ def doctor(
     layer_flags = _flags(model=model, shapes=shapes, tp=sizes, layout=layout)
     asked = Question(workload, layer_flags, _flags(db="URL" if db and is_address(db) else db))
 
+    stored, of_database = check_database(db)
+    table, of_table = check_table()
+    shipped, of_shipped = check_shipped()
+    tuned_gpus = {winner.gpu for winner in (*(table or ()), *(stored or ()))}
+    named = None if gpu is None else find_device(gpu, tuned_gpus)
+    if gpu is not None and named is None:
+        names = ", ".join([*SHORT_NAMES, *sorted({repr(tuned.name) for tuned in tuned_gpus})])
+        raise InputError(f"no GPU is named {gpu!r}; choose from: {names}")
+
     note("Trying each kernel family, which may take a minute...")
     device, findings = check_gpu_and_kernels()
     installed = versions()
-    stored, of_database = check_database(db)
-    table, of_table = check_table()
-    findings = [*check_versions(installed), *findings, *check_settings(), *of_database, *of_table]
+    findings = [*check_versions(installed), *findings, *check_settings()]
+    findings += [*of_database, *of_table, *of_shipped]
     # An unreadable database is one problem: its layers are not also untuned.
     if stored is not None or table:
-        findings += check_winners(Coverage(table or [], stored or []), device, asked)
+        subject = named or device
+        gpus = {as_gpu(subject)} if subject else tuned_gpus
+        coverage = Coverage(table or [], stored or [], (w for w in shipped if w.gpu in gpus))
+        findings += check_winners(coverage, subject, asked)
+        if shipped and not gpus:
+            message = "with no GPU here, the shipped tables were not counted"
+            findings.append(Finding("winners", "note", message, f"add --gpu {' or '.join(shipped_gpus())}"))
 
     problems = sum(finding.level == "problem" for finding in findings)
     if as_json:
         found = [finding._asdict() for finding in findings]
-        gpu = asdict(device) if device else None
-        print_json({"gpu": gpu, "versions": installed, "problems": problems, "findings": found})
+        here = asdict(device) if device else None
+        print_json({"gpu": here, "versions": installed, "problems": problems, "findings": found})
     else:
         _print(findings)
         say(f"Found {counted(problems, 'problem')}." if problems else "No problems found.")

@@ -9,7 +9,7 @@ import click
 from autotune._errors import AutotuneError
 from autotune.cli import options
 from autotune.cli.database import select
-from autotune.cli.output import say, warn
+from autotune.cli.output import note, say, warn
 from autotune.report.words import counted
 from autotune_db.location import is_address
 
@@ -41,8 +41,8 @@ def export(
     """Write the database's winners to a JSON table, or to an engine's tables.
 
     `autotune import` reads the table, and lookup serves from it when AUTOTUNE_TABLE names it. --gpu,
-    --model and --shapes narrow it. A file that is not a table is never overwritten. An engine's tables
-    come from `autotune run --engine`.
+    --model and --shapes narrow it, and --gpu adds shipped winners as in `autotune show`. A file that is not
+    a table is never overwritten. An engine's tables come from `autotune run --engine`.
 
     \b
     Examples:
@@ -59,10 +59,11 @@ def export(
         raise click.BadParameter(f"{out!r} is a directory.", param_hint="--out")
     if not out:
         raise click.BadParameter("it is empty.", param_hint="--out")
-    winners, _, if_empty = select(db, gpu, model, shapes, tp, layout)
+    selection = select(db, gpu, model, shapes, tp, layout)
+    winners = selection.merged()
     # An empty table would replace a good one, and leave the servers that read it untuned.
     if not winners:
-        raise AutotuneError(f"nothing to export: {if_empty}")
+        raise AutotuneError(f"nothing to export: {selection.if_empty}{selection.hint}")
     if format != "table":
         from autotune.cli.engine_tables import export_tables
 
@@ -70,5 +71,7 @@ def export(
         return
     write_table(Path(out), winners)
     say(f"Wrote {counted(len(winners), 'winner')} to {out}")
+    if shipped := len(winners) - len(selection.winners):
+        note(f"The shipped tables gave {shipped} of them. Served or imported from here, they count as tuned.")
     if replayed := sum(winner.provenance.replayed for winner in winners):
         warn(f"the table has {counted(replayed, 'replayed winner')}, which any measured one will outrank")

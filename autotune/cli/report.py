@@ -8,7 +8,7 @@ import click
 
 from autotune._errors import AutotuneError
 from autotune.cli import options
-from autotune.cli.database import select
+from autotune.cli.database import select, shipped_for
 from autotune.cli.output import say, warn
 from autotune.report.words import counted, recipe_of
 from autotune_db.location import is_address
@@ -35,12 +35,15 @@ def report(
     """Write an HTML report: is FP8 worth it for this model on this GPU?
 
     The file needs no network and no scripts. It has a part for each GPU and recipe that is tuned; the flags
-    narrow them. Without --layout it takes the better tuned one. It overwrites only an earlier report.
+    narrow them. Shipped tables fill in for the GPU that --gpu names, or for a model on this machine's.
+    Without --layout it takes the better tuned one. It overwrites only an earlier report.
 
     \b
     Example:
       autotune report --out llama.html --model llama-8b --gpu h100
     """
+    from autotune._gpus import current_device
+    from autotune._records import as_gpu
     from autotune.report.coverage import Coverage
     from autotune.report.html.file import check_replaceable, write_report
     from autotune.report.html.study import studies
@@ -53,16 +56,18 @@ def report(
         options.require_layers(model, shapes)
     check_replaceable(Path(out))
     parts = subjects(model, shapes, tp, layout)
-    winners, _, if_empty = select(db, gpu, None, None, (1,), None)
+    winners, _, if_empty, shipped, hint = select(db, gpu, None, None, (1,), None)
+    if gpu is None and (model or shapes) and (device := current_device()):
+        shipped = shipped_for(as_gpu(device))
     coverage = Coverage(
         w
-        for w in winners
+        for w in winners + shipped
         if recipe in (None, w.layer.recipe) and w.layer.precise >= precise and w.layer.static >= static
     )
     if coverage.unusable:
         warn(f"left out {counted(len(coverage.unusable), 'winner')} that this release cannot run")
     if not (found := studies(coverage, parts)):
-        raise AutotuneError(f"nothing to report: {if_empty}")
+        raise AutotuneError(f"nothing to report: {if_empty}{hint}")
     for part in parts:
         if not any(study.subject in part for study in found):
             warn(f"left out {part[0].name} ({part[0].variant}): none of its layers is tuned")

@@ -25,18 +25,20 @@ def show(
 ) -> None:
     """Print the winners in the database.
 
-    --gpu, --model and --shapes narrow the list. Stale and replayed winners are marked.
+    --gpu, --model and --shapes narrow the list. --gpu also adds the tables that are shipped for that GPU,
+    where yours do not replace them. Stale, shipped and replayed winners are marked.
 
     \b
     Example:
       autotune show --gpu h100 --model llama-8b
     """
     selection = select(db, gpu, model, shapes, tp, layout)
-    if not selection.winners:
-        note(f"Nothing to show: {selection.if_empty}.")
+    winners = selection.merged()
+    if not winners:
+        note(f"Nothing to show: {selection.if_empty}{selection.hint}.")
     if as_json:
-        print_json([winner_json(winner) for winner in selection.winners])
-    elif selection.winners:
+        print_json([winner_json(winner) for winner in winners])
+    elif winners:
         from autotune.report.winners import winners_report
 
-        click.echo(winners_report(selection.winners, selection.shapes))
+        click.echo(winners_report(winners, selection.shapes))

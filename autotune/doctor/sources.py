@@ -1,12 +1,13 @@
-"""Whether the database and the table can be read."""
+"""Whether the database, the table and the shipped tables can be read."""
 
 from __future__ import annotations
 
 import os
 from pathlib import Path
 
+from autotune._shipped import shipped_gpus, shipped_winners
 from autotune.doctor.findings import Finding
-from autotune.report.words import counted
+from autotune.report.words import counted, tritons_of
 from autotune_db.location import database_location, is_address
 from autotune_db.reader import read_winners
 from autotune_db.records import StorageError, Winner
@@ -68,6 +69,19 @@ def check_table() -> Read:
     except StorageError as error:
         return _problem(str(error), step)
     return winners, [Finding("database", "ok", f"the table {named} holds {counted(len(winners), 'winner')}")]
+
+
+def check_shipped() -> tuple[list[Winner], list[Finding]]:
+    """The winners of every GPU, from the tables that can be read."""
+    winners, findings = [], []
+    faults: list[StorageError] = []
+    for gpu in shipped_gpus().values():
+        if found := shipped_winners(gpu, faults.append):
+            message = f"{counted(len(found), 'winner')} shipped for {gpu.name}, from {tritons_of(found)}"
+            findings.append(Finding("database", "ok", message))
+            winners += found
+    findings += [Finding("database", "problem", str(fault), "reinstall fp8-autotune") for fault in faults]
+    return winners, findings
 
 
 def _problem(message: str, next_step: str) -> Read:

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from autotune._buckets import buckets
-from autotune._records import as_gpu, as_layer, is_stale
+from autotune._records import as_gpu, as_layer, is_stale, source_of
 from autotune.doctor.findings import Finding
 from autotune.models.workload import Shape, Workload
 from autotune.report.coverage import Coverage, Setting, Span, gaps, winners_in
-from autotune.report.words import counted, recipe_of
+from autotune.report.words import counted, recipe_of, tritons_of
 from autotune_db.records import Gpu, Winner
 from autotune_kernels.device import Device
 from autotune_kernels.problem import Problem
@@ -31,7 +31,10 @@ class Question(NamedTuple):
         sizes = sorted({f"{winner.layer.n}x{winner.layer.k}" for winner in winners})
         few = 0 < len(sizes) <= _NAMES_SHOWN
         layers = self.layer_flags or (["--shapes", ",".join(sizes)] if few else ["--model", "MODEL"])
-        return shlex.join(["autotune", "run", *layers, *(setting.flags if setting else []), *self.db_flags])
+        numerics = setting.flags if setting else []
+        if setting and setting.recipe == "rowwise" and self.workload and self.workload.recipe:
+            numerics = ["--recipe", "rowwise", *numerics]  # or else the run would take the checkpoint's
+        return shlex.join(["autotune", "run", *layers, *numerics, *self.db_flags])
 
 
 def check_winners(coverage: Coverage, device: Device | None, asked: Question) -> Iterator[Finding]:
@@ -45,15 +48,21 @@ def check_winners(coverage: Coverage, device: Device | None, asked: Question) ->
     settings = [setting for setting in stored if here in (None, setting.gpu)]
     if others := sorted({setting.gpu.name for setting in stored if setting not in settings}):
         yield Finding("winners", "note", f"winners for {', '.join(others)} do not serve this GPU")
-    if not settings and here and asked.workload:
-        settings = [_default_setting(here, asked.workload)]
+    # A recipe that is only shipped says nothing of what the user runs, so its gaps are no problem.
+    in_use = [setting for setting in settings if _has_own_winners(coverage, setting, sizes)]
+    if asked.workload and (asked.workload.recipe or not in_use):
+        for gpu in [here] if here else dict.fromkeys(setting.gpu for setting in settings):
+            default = _default_setting(gpu, asked.workload)
+            if default not in in_use and default._replace(precise=True) not in in_use:
+                in_use.append(default)
+    settings += [setting for setting in in_use if setting not in settings]
     if not settings:
         step = asked.command() + (
             "" if here else " on a GPU, or add --replay h100 to try llama-8b without one"
         )
         yield Finding("winners", "problem" if asked.workload else "note", "nothing is tuned yet", step)
     for setting in settings:
-        yield from _check_setting(coverage, setting, asked)
+        yield from _check_setting(coverage, setting, asked, setting in in_use)
     if unusable := [
         w
         for w in coverage.unusable
@@ -64,12 +73,17 @@ def check_winners(coverage: Coverage, device: Device | None, asked: Question) ->
         yield Finding("winners", "problem", message, step)
 
 
+def _has_own_winners(coverage: Coverage, setting: Setting, sizes: set[tuple[int, int]] | None) -> bool:
+    own = coverage.own_sizes(setting)
+    return bool(own if sizes is None else own & sizes)
+
+
 def _default_setting(gpu: Gpu, workload: Workload) -> Setting:
     layer = as_layer(Problem(1, 1, workload.recipe or "rowwise", static=workload.static))
     return Setting(gpu, layer.recipe, layer.precise, layer.static)
 
 
-def _check_setting(coverage: Coverage, setting: Setting, asked: Question) -> Iterator[Finding]:
+def _check_setting(coverage: Coverage, setting: Setting, asked: Question, in_use: bool) -> Iterator[Finding]:
     title = f"{setting.gpu.name}, {recipe_of(setting.layer(1, 1))}"
     shapes = (
         asked.workload.shapes if asked.workload else [Shape("", *size) for size in coverage.sizes(setting)]
@@ -79,21 +93,31 @@ def _check_setting(coverage: Coverage, setting: Setting, asked: Question) -> Ite
     serving = {shape: winners_in(graph[shape] + eager[shape]) for shape in shapes}
     winners = [winner for found in serving.values() for winner in found]
     tune = asked.command(setting, winners)
+    shipped = [winner for winner in winners if source_of(winner) == "shipped"]
     if winners:
-        tuned = counted(sum(map(bool, serving.values())), "shape")
-        yield Finding("winners", "ok", f"{title}: {counted(len(winners), 'winner')} for {tuned}")
+        tuned = counted(len({winner.layer for winner in winners}), "shape")
+        share = "all" if len(shipped) == len(winners) else len(shipped)
+        message = f"{title}: {counted(len(winners), 'winner')} for {tuned}"
+        yield Finding("winners", "ok", message + f", {share} shipped" * bool(shipped))
     if replayed := sum(winner.provenance.replayed for winner in winners):
         message = f"{title}: {counted(replayed, 'winner')} replayed, not measured"
         yield Finding("winners", "note", message, f"on that GPU: {tune}")
-    if old := [winner for winner in winners if is_stale(winner) and not winner.provenance.replayed]:
+    if old := [winner for winner in winners if is_stale(winner) and source_of(winner) == "tuned"]:
         message = f"{title}: {counted(len(old), 'winner')} stale: Triton or the kernel has changed"
         yield Finding("winners", "problem", message, asked.command(setting, old))
+    if old := [winner for winner in shipped if is_stale(winner)]:
+        message = (
+            f"{title}: {counted(len(old), 'shipped winner')} stale: measured with {tritons_of(old)}, "
+            "and Triton or the kernel has changed"
+        )
+        yield Finding("winners", "note", message, f"to measure your own: {asked.command(setting, old)}")
     if stale := sum(is_stale(winner) and winner.provenance.replayed for winner in winners):
         message = (
             f"{title}: {counted(stale, 'replayed winner')} stale: recorded with another Triton or kernel"
         )
         yield Finding("winners", "note", message)
-    if asked.workload and (missing := [line for shape in shapes if (line := _missing(shape, graph[shape]))]):
+    missing = [line for shape in shapes if (line := _missing(shape, graph[shape]))]
+    if asked.workload and in_use and missing:
         more = f" and {len(missing) - _NAMES_SHOWN} more" * (len(missing) > _NAMES_SHOWN)
         yield Finding(
             "winners", "problem", f"{title}: untuned: {'; '.join(missing[:_NAMES_SHOWN])}{more}", tune
@@ -103,7 +127,7 @@ def _check_setting(coverage: Coverage, setting: Setting, asked: Question) -> Ite
 def _missing(shape: Shape, spans: Sequence[Span]) -> str | None:
     """A shapes file may ask for only some values of M."""
     wanted = buckets(shape.ms or None)
-    found = [gap for gap in gaps(spans) if any(gap.covers(b.m_min) or b.covers(gap.m_min) for b in wanted)]
+    found = [gap for gap in gaps(spans) if any(map(gap.overlaps, wanted))]
     if not found:
         return None
     return f"{shape.label} at M = {', '.join(map(str, found))}" if winners_in(spans) else shape.label

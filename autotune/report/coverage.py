@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from autotune._buckets import EDGES, Bucket
-from autotune._records import as_device, best_first, bucket_of, config_of
+from autotune._records import as_device, best_first, bucket_of, config_of, source_of
 from autotune_db.records import Gpu, Layer, Mode, Winner
 from autotune_kernels.legality import why_illegal
 from autotune_kernels.problem import RECIPES, Problem
@@ -80,11 +80,14 @@ class Coverage:
         """`sources` are in the order that lookup tries them."""
         self._winners: dict[tuple[Gpu, Layer, Mode], list[Winner]] = defaultdict(list)
         self._sizes: dict[Setting, set[tuple[int, int]]] = defaultdict(set)
+        self._own_sizes: dict[Setting, set[tuple[int, int]]] = defaultdict(set)
         self.unusable: list[Winner] = []
         for stored in best_first(map(ours, sources)):
             if winner := as_it_runs(stored):
                 self._winners[winner.gpu, winner.layer, winner.mode].append(winner)
                 self._sizes[Setting.of(winner)].add((winner.layer.n, winner.layer.k))
+                if source_of(winner) != "shipped":
+                    self._own_sizes[Setting.of(winner)].add((winner.layer.n, winner.layer.k))
             else:
                 self.unusable.append(stored)
 
@@ -97,6 +100,10 @@ class Coverage:
     def sizes(self, setting: Setting) -> set[tuple[int, int]]:
         """The (N, K) that have a winner."""
         return self._sizes.get(setting, set())
+
+    def own_sizes(self, setting: Setting) -> set[tuple[int, int]]:
+        """Those with a winner that is not shipped."""
+        return self._own_sizes.get(setting, set())
 
     def spans(self, setting: Setting, n: int, k: int, mode: Mode) -> list[Span]:
         """Every M from 1 up, cut at the standard edges and wherever the winner changes."""

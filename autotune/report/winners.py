@@ -9,13 +9,13 @@ from statistics import geometric_mean
 from rich.text import Text
 
 from autotune._buckets import Bucket
-from autotune._records import best_first, bucket_of, serving
+from autotune._records import ORIGINS, best_first, bucket_of, serving, source_of
 from autotune.engines.winners import family_of, is_stale
 from autotune.models.traffic import Traffic
 from autotune.models.workload import Shape
 from autotune.report.coverage import gain, time_us
 from autotune.report.terminal import NOTHING, Column, heading, microseconds, speed_up, styled, table
-from autotune.report.words import counted, recipe_of
+from autotune.report.words import counted, recipe_of, tritons_of
 from autotune_db.records import Winner, slot
 
 _LEGEND = (
@@ -35,12 +35,14 @@ def winners_report(
 ) -> str:
     """`shapes`, where known, give the layers their names and their order. `traffic` weights the totals."""
     sections = defaultdict(list)
-    for winner in sorted(winners, key=lambda w: (family_of(w) is not None, w.provenance.replayed, slot(w))):
-        sections[winner.gpu, recipe_of(winner.layer), winner.provenance.replayed].append(winner)
+    for winner in sorted(winners, key=lambda w: (bool(family_of(w)), ORIGINS.index(source_of(w)), slot(w))):
+        sections[winner.gpu, recipe_of(winner.layer), source_of(winner)].append(winner)
     blocks = []
-    for (gpu, recipe, replayed), found in sections.items():
+    for (gpu, recipe, source), found in sections.items():
         found = serving(found)
-        origin = "replayed, not measured here" if replayed else "measured"
+        origin = "replayed, not measured here" if source == "replayed" else "measured"
+        if source == "shipped":
+            origin = f"shipped, from {tritons_of(found)}"
         blocks.append(heading(f"{gpu.name} ({gpu.sm_count} SMs), {recipe}: {origin}"))
         blocks.extend(_layers(found, shapes))
         blocks.append("\n".join(_traffic_totals(found, traffic) if traffic else _means(found)))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from autotune_db.records import Layer
+from collections.abc import Iterable
+
+from autotune_db.records import Layer, Winner
 
 
 def printable(text: str) -> str:
@@ -12,6 +14,10 @@ def printable(text: str) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def tritons_of(winners: Iterable[Winner]) -> str:
+    return f"Triton {' and '.join(sorted({winner.provenance.triton for winner in winners}))}"
 
 
 def recipe_of(layer: Layer) -> str:

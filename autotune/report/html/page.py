@@ -10,7 +10,7 @@ from importlib.metadata import version
 import jinja2
 from markupsafe import Markup
 
-from autotune._records import bucket_of, config_of, is_stale
+from autotune._records import bucket_of, config_of, is_stale, source_of
 from autotune.report import coverage
 from autotune.report.html import charts, speed_map, units, verdict
 from autotune.report.html.study import Point, Study
@@ -56,6 +56,7 @@ def render(studies: Sequence[Study]) -> str:
         ),
         bucket_of=bucket_of,
         config_of=config_of,
+        source_of=source_of,
     )
 
 
@@ -69,7 +70,7 @@ def _tiles(points: Sequence[Point]) -> list[Point]:
 def _origins(study: Study) -> list[tuple[tuple[str, ...], int]]:
     """How many winners each day and set of versions gave."""
     found = Counter(
-        ("replayed" if p.replayed else "measured", p.date[:10], p.torch, p.triton, p.driver)
-        for p in (winner.provenance for winner in study.winners)
+        ("measured" if source == "tuned" else source, p.date[:10], p.torch, p.triton, p.driver)
+        for source, p in ((source_of(winner), winner.provenance) for winner in study.winners)
     )
     return sorted(found.items())

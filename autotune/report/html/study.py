@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from autotune._buckets import EDGES
-from autotune._records import bucket_of
+from autotune._records import bucket_of, source_of
 from autotune.models.workload import Shape
 from autotune.report.coverage import Coverage, Setting, Span, time_us, winner_at, winners_in
 from autotune.report.html.hardware import PEAKS
@@ -124,15 +124,23 @@ def studies(coverage: Coverage, parts: Sequence[Sequence[Subject]]) -> list[Stud
         for setting in coverage.settings()
         for subjects in parts
     ]
-    return [study for study in found if study.winners]
+    found = [study for study in found if study.winners]
+    return [study for study in found if not _is_by_chance(study)] or found
 
 
-def _how_well_tuned(study: Study) -> tuple[bool, float, float]:
+def _is_by_chance(study: Study) -> bool:
+    """Whether all that it has is a few layers that its model shares with a shipped one."""
+    only_shipped = all(source_of(winner) == "shipped" for winner in study.winners)
+    return only_shipped and not all(map(winners_in, study.spans[study.mode].values()))
+
+
+def _how_well_tuned(study: Study) -> tuple[float, ...]:
     if not study.winners:
-        return False, 0, 0
+        return ()
     timed = sum(point.timed_share for point in study.totals[study.mode] if point.m in EDGES)
-    measured = sum(not winner.provenance.replayed for winner in study.winners) / len(study.winners)
-    return True, timed or max((point.timed_share for point in study.totals[study.mode]), default=0), measured
+    timed = timed or max((point.timed_share for point in study.totals[study.mode]), default=0)
+    sources = [source_of(winner) for winner in study.winners]
+    return timed, -sources.count("replayed") / len(sources), sources.count("tuned") / len(sources)
 
 
 def _weights(shape: Shape) -> int:

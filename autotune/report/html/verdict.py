@@ -7,12 +7,12 @@ from statistics import geometric_mean
 from typing import Literal, NamedTuple
 
 from autotune._buckets import EDGES, Bucket
-from autotune._records import is_stale
+from autotune._records import is_stale, source_of
 from autotune.models.workload import Shape
 from autotune.report.coverage import gaps, winners_in
 from autotune.report.html.study import Point, Study
 from autotune.report.html.units import ratio
-from autotune.report.words import counted
+from autotune.report.words import counted, tritons_of
 from autotune_db.records import Mode
 
 WORTH_IT = 1.1
@@ -85,6 +85,12 @@ def caveats(study: Study) -> Iterator[Caveat]:
             "All these times" if count == len(study.winners) else f"{count} of {len(study.winners)} winners"
         )
 
+    if shipped := [winner for winner in study.winners if source_of(winner) == "shipped"]:
+        yield Caveat(
+            "Shipped",
+            f"{share(len(shipped))} come with fp8-autotune. They were measured on another GPU of this kind, "
+            f"with {tritons_of(shipped)}. To measure your own, tune on the GPU.",
+        )
     if replayed := sum(winner.provenance.replayed for winner in study.winners):
         yield Caveat(
             "Replayed",
