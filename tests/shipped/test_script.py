@@ -1,0 +1,153 @@
+"""scripts/measure-tables, on a fake GPU."""
+
+import os
+import signal
+import time
+from dataclasses import replace
+from importlib.machinery import SourceFileLoader
+from importlib.metadata import version
+from pathlib import Path
+from types import ModuleType
+
+import pytest
+
+import autotune
+from autotune._buckets import buckets
+from autotune._shipped import SWITCH
+from autotune.models.workload import workload
+from autotune.tuner import benches, plan
+from autotune_db.packed import read_packed
+from autotune_db.store import Store
+from autotune_kernels.device import SHORT_NAMES
+from fake_bench import FakeBench, plain_cost, run_on
+from lookup.samples import REPLAYED, store, winner
+
+SCRIPT = Path(__file__).parents[2] / "scripts/measure-tables"
+SIZES = {"a": [(4096, 4096)], "b": [(4096, 4096), (1024, 4096)]}
+A, B = (f"h100.rowwise.{model}.json.gz" for model in SIZES)
+
+
+def load():
+    module = ModuleType("measure_tables")
+    SourceFileLoader(module.__name__, str(SCRIPT)).exec_module(module)
+    return module
+
+
+class Rig:
+    """The script with two small models of two buckets, writing where lookup reads."""
+
+    def __init__(self, monkeypatch, tmp_path, capsys):
+        self.script, self.capsys = load(), capsys
+        self.db, self.out = tmp_path / "work.db", Path(os.environ[SWITCH])
+        self.bench = FakeBench(triton=version("triton"))
+        self.script.TABLES = [self.script.Table(g, "rowwise", m, "fused") for g in SHORT_NAMES for m in SIZES]
+        self.script.workload = lambda model, *rest: workload(shapes=SIZES[model])
+        self.script.buckets = lambda: buckets([1, 16])
+        self.script.current_device = lambda: self.bench and self.bench.device
+        monkeypatch.setattr(plan, "buckets", lambda ms: buckets([1, 16]))
+        monkeypatch.setattr(benches, "GpuBench", lambda: self.bench)
+
+    def __call__(self, flags="", exit_code=0):
+        line = ["--db", str(self.db), "--out", str(self.out), "--trials", "9", *flags.split()]
+        assert self.script.main(line) == exit_code
+        return "".join(self.capsys.readouterr())
+
+    @property
+    def files(self):
+        return sorted(path.name for path in self.out.iterdir())
+
+
+@pytest.fixture
+def rig(monkeypatch, tmp_path, capsys):
+    return Rig(monkeypatch, tmp_path, capsys)
+
+
+def test_the_real_list_has_a_file_and_layers_for_each_table():
+    tables = load().TABLES
+    assert len({table.file for table in tables}) == len(tables) == 9
+    assert all(len(table.problems) >= 4 for table in tables)
+
+
+def test_it_tunes_a_shared_shape_once_and_its_tables_serve(rig):
+    assert f"8 winners, from Triton {version('triton')}" in rig()
+    assert rig.files == [A, B]
+    assert len(rig.bench.measured) == 2 * 2 * 9
+    choice = autotune.lookup(16, 1024, 4096, gpu="h100", mode="eager")
+    assert (choice.source, choice.stale) == ("shipped", False)
+    first = (rig.out / B).read_bytes()
+    rig()
+    assert (len(rig.bench.measured), (rig.out / B).read_bytes()) == (2 * 2 * 9, first)
+
+
+def test_a_subset_is_measured_and_then_written_with_no_gpu(rig):
+    rig("--model a --recipe rowwise")
+    assert rig.files == [A]
+    (rig.out / A).unlink()
+    store(winner(bucket=(9, 12), k=4096), winner(k=4096, provenance=REPLAYED), path=rig.db)
+    rig.bench, before = None, rig.db.read_bytes()
+    assert f"Not written: {B}: 2 of 4 buckets" in rig("--write-only", exit_code=1)
+    assert (rig.files, rig.db.read_bytes()) == ([A], before)
+    assert [(w.m_max, w.provenance.replayed) for w in read_packed(rig.out / A)] == [
+        (m, False) for m in (1, 1, 16, 16)
+    ]
+
+
+@pytest.mark.parametrize("limit", ["--limit 1s", ""])
+def test_a_limit_or_sigterm_stops_it_and_the_next_call_resumes(rig, limit):
+    closed = []
+
+    def hangs_in_the_second_bucket(config, m, mode):
+        if m == 16:
+            if not limit:
+                os.kill(os.getpid(), signal.SIGTERM)
+            while not closed:
+                time.sleep(0.01)
+            raise ConnectionError
+        return plain_cost(config, m, mode)
+
+    rig.bench.cost, rig.bench.close = hangs_in_the_second_bucket, lambda: closed.append(True)
+    assert "Stopped." in rig(f"--model a {limit}", exit_code=1)
+    assert rig.files == []
+    rig.bench.cost = plain_cost
+    rig("--model a")
+    assert (rig.files, len(rig.bench.measured)) == ([A], 2 * 9)
+
+
+def test_winners_of_a_shallow_search_are_not_written(rig):
+    run_on(rig.bench, rig.db, ms=(1, 16), trials=3)
+    assert "0 of 2 buckets" in rig("--write-only --model a", exit_code=1)
+    assert rig.files == []
+
+
+@pytest.mark.parametrize("change", ["triton", "kernel"])
+def test_stale_winners_are_not_written_and_the_earlier_file_stays(rig, change):
+    rig("--model a")
+    before = (rig.out / A).read_bytes()
+    if change == "triton":
+        rig.script._installed_triton = lambda: "99.0.0"
+    else:
+        rig.script.NoGpu.kernel_hash = staticmethod(lambda kernel: "changed")
+    said = rig("--write-only --model a", exit_code=1)
+    assert "4 stale winners" in said
+    assert "the earlier file is left" in said
+    assert (rig.out / A).read_bytes() == before
+
+
+def test_an_illegal_runner_up_is_not_written(rig):
+    rig("--model a")
+    with Store(rig.db) as database:
+        first = database.winners()[0]
+        run = database.start_run(first.gpu, first.provenance)
+        database.add_winners(run, [replace(first, runner_up=replace(first.fp8, kernel="retired"))])
+    assert "is illegal" in rig("--write-only --model a", exit_code=1)
+
+
+def test_mistakes_get_one_line_and_create_nothing(rig):
+    assert "does not exist" in rig("--write-only", exit_code=2)
+    assert "'soon'" in rig("--limit soon", exit_code=2)
+    assert "no table for h100 has" in rig("--recipe blockwise", exit_code=2)
+    rig.bench.device = replace(rig.bench.device, sm_count=114)
+    assert "no table is shipped for" in rig(exit_code=1)
+    rig.bench = None
+    assert "--write-only needs none" in rig(exit_code=1)
+    assert (rig.files, rig.db.exists()) == ([], False)
