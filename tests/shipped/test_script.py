@@ -19,7 +19,7 @@ from autotune.tuner import benches, plan
 from autotune_db.packed import read_packed
 from autotune_db.store import Store
 from autotune_kernels.device import SHORT_NAMES
-from fake_bench import FakeBench, plain_cost, run_on
+from fake_bench import FakeBench, plain_cost, run_on, stepped_cost
 from lookup.samples import REPLAYED, store, winner
 
 SCRIPT = Path(__file__).parents[2] / "scripts/measure-tables"
@@ -65,7 +65,7 @@ def rig(monkeypatch, tmp_path, capsys):
 def test_the_real_list_has_a_file_and_layers_for_each_table():
     tables = load().TABLES
     assert len({table.file for table in tables}) == len(tables) == 9
-    assert all(len(table.problems) >= 4 for table in tables)
+    assert all(len(table.cells) >= 4 * len(buckets()) for table in tables)
 
 
 def test_it_tunes_a_shared_shape_once_and_its_tables_serve(rig):
@@ -95,6 +95,8 @@ def test_a_subset_is_measured_and_then_written_with_no_gpu(rig):
 @pytest.mark.parametrize("limit", ["--limit 1s", ""])
 def test_a_limit_or_sigterm_stops_it_and_the_next_call_resumes(rig, limit):
     closed = []
+    if limit:  # Gets the first bucket done, however slow the machine is.
+        run_on(rig.bench, rig.db, ms=(1,), trials=9)
 
     def hangs_in_the_second_bucket(config, m, mode):
         if m == 16:
@@ -111,6 +113,21 @@ def test_a_limit_or_sigterm_stops_it_and_the_next_call_resumes(rig, limit):
     rig.bench.cost = plain_cost
     rig("--model a")
     assert (rig.files, len(rig.bench.measured)) == ([A], 2 * 9)
+
+
+def test_a_halved_bucket_is_written_only_with_both_halves(rig, monkeypatch):
+    def dies_in_the_lower_half(config, m, mode):
+        if m == 768:
+            raise KeyboardInterrupt
+        return stepped_cost(config, m, mode)
+
+    rig.script.buckets = lambda: buckets([1024])
+    monkeypatch.setattr(plan, "buckets", lambda ms: buckets([1024]))
+    rig.bench.cost = dies_in_the_lower_half
+    assert "0 of 1 buckets" in rig("--model a", exit_code=1)
+    rig.bench.cost = stepped_cost
+    rig("--model a")
+    assert {(513, 768), (769, 1024)} <= {(w.m_min, w.m_max) for w in read_packed(rig.out / A)}
 
 
 def test_winners_of_a_shallow_search_are_not_written(rig):
