@@ -11,6 +11,7 @@ from autotune_db.entries import from_entry
 from autotune_db.records import Gpu, Layer, StorageError, Winner
 
 OPENING, CLOSING = b'  "winners": [\n', b"  ]\n}\n"
+_Key = tuple[tuple[object, ...], tuple[object, ...]]
 
 
 class LineCatalog:
@@ -19,6 +20,8 @@ class LineCatalog:
     def __init__(self, path: Path, content: bytes, start: int) -> None:
         self._path, self._content = path, content
         self._offsets = range(start + len(OPENING), len(content) - len(CLOSING))
+        # By where the line starts. A search over bytes ends with many steps inside one line.
+        self._keys: dict[int, _Key] = {}
 
     def gpus(self) -> list[Gpu]:
         gpus, rest = [], self._offsets
@@ -34,9 +37,12 @@ class LineCatalog:
         lines = self._content[self._offsets.start + first : self._offsets.start + last]
         return [self._decode(line) for line in lines.splitlines()]
 
-    def _key_at(self, offset: int) -> tuple[tuple[object, ...], tuple[object, ...]]:
-        winner = self._winner_at(offset)
-        return astuple(winner.gpu), astuple(winner.layer)
+    def _key_at(self, offset: int) -> _Key:
+        start = self._content.rfind(b"\n", 0, offset) + 1
+        if start not in self._keys:
+            winner = self._winner_at(start)
+            self._keys[start] = astuple(winner.gpu), astuple(winner.layer)
+        return self._keys[start]
 
     def _winner_at(self, offset: int) -> Winner:
         """That of the line which this byte is in."""
