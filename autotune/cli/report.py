@@ -67,7 +67,8 @@ def report(
     if coverage.unusable:
         warn(f"left out {counted(len(coverage.unusable), 'winner')} that this release cannot run")
     if not (found := studies(coverage, parts)):
-        raise AutotuneError(f"nothing to report: {if_empty}{hint}")
+        step = "; tune these layers with `autotune run`" * bool(winners or shipped)
+        raise AutotuneError(f"nothing to report: {if_empty}{step if model or shapes else ''}{hint}")
     for part in parts:
         if not any(study.subject in part for study in found):
             warn(f"left out {part[0].name} ({part[0].variant}): none of its layers is tuned")

@@ -6,8 +6,8 @@ import shlex
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from autotune._buckets import buckets
-from autotune._records import as_gpu, as_layer, is_stale, source_of
+from autotune._buckets import Bucket, buckets, standard_bucket
+from autotune._records import as_gpu, as_layer, bucket_of, is_stale, source_of
 from autotune.doctor.findings import Finding
 from autotune.models.workload import Shape, Workload
 from autotune.report.coverage import Coverage, Setting, Span, gaps, winners_in
@@ -26,7 +26,7 @@ class Question(NamedTuple):
     layer_flags: Sequence[str]
     db_flags: Sequence[str]
 
-    def command(self, setting: Setting | None = None, winners: Sequence[Winner] = ()) -> str:
+    def command(self, setting: Setting | None = None, winners: Sequence[Winner] = (), *more: str) -> str:
         """Tunes the layers that were asked about, or else those of `winners`, if they are few."""
         sizes = sorted({f"{winner.layer.n}x{winner.layer.k}" for winner in winners})
         few = 0 < len(sizes) <= _NAMES_SHOWN
@@ -34,7 +34,20 @@ class Question(NamedTuple):
         numerics = setting.flags if setting else []
         if setting and setting.recipe == "rowwise" and self.workload and self.workload.recipe:
             numerics = ["--recipe", "rowwise", *numerics]  # or else the run would take the checkpoint's
-        return shlex.join(["autotune", "run", *layers, *numerics, *self.db_flags])
+        return shlex.join(["autotune", "run", *layers, *numerics, *more, *self.db_flags])
+
+
+def _m_flags(winners: Sequence[Winner]) -> list[str]:
+    """A run leaves alone a bucket that --m or traffic made, unless --m names it again."""
+    stored = {bucket_of(winner) for winner in winners}
+    usual = {standard_bucket(bucket.m) for bucket in stored}
+    reached: set[Bucket] = set()
+    parts = usual
+    while parts:
+        reached |= parts
+        parts = {half for part in parts for half in part.halves}
+    odd = stored - reached
+    return ["--m", ",".join(map(str, sorted({bucket.m for bucket in odd | usual})))] if odd else []
 
 
 def check_winners(coverage: Coverage, device: Device | None, asked: Question) -> Iterator[Finding]:
@@ -57,10 +70,13 @@ def check_winners(coverage: Coverage, device: Device | None, asked: Question) ->
                 in_use.append(default)
     settings += [setting for setting in in_use if setting not in settings]
     if not settings:
-        step = asked.command() + (
-            "" if here else " on a GPU, or add --replay h100 to try llama-8b without one"
-        )
+        step = asked.command() if here else f"on a GPU: {asked.command()}"
         yield Finding("winners", "problem" if asked.workload else "note", "nothing is tuned yet", step)
+        if here is None:
+            replay = shlex.join(
+                ["autotune", "run", "--model", "llama-8b", "--replay", "h100", *asked.db_flags]
+            )
+            yield Finding("winners", "note", "a replay tries the tuner with no GPU", replay)
     for setting in settings:
         yield from _check_setting(coverage, setting, asked, setting in in_use)
     if unusable := [
@@ -86,13 +102,14 @@ def _default_setting(gpu: Gpu, workload: Workload) -> Setting:
 def _check_setting(coverage: Coverage, setting: Setting, asked: Question, in_use: bool) -> Iterator[Finding]:
     title = f"{setting.gpu.name}, {recipe_of(setting.layer(1, 1))}"
     shapes = (
-        asked.workload.shapes if asked.workload else [Shape("", *size) for size in coverage.sizes(setting)]
+        asked.workload.shapes
+        if asked.workload
+        else [Shape(f"{n}x{k}", n, k) for n, k in sorted(coverage.sizes(setting))]
     )
     graph = {shape: coverage.spans(setting, shape.n, shape.k, "graph") for shape in shapes}
     eager = {shape: coverage.spans(setting, shape.n, shape.k, "eager") for shape in shapes}
     serving = {shape: winners_in(graph[shape] + eager[shape]) for shape in shapes}
     winners = [winner for found in serving.values() for winner in found]
-    tune = asked.command(setting, winners)
     shipped = [winner for winner in winners if source_of(winner) == "shipped"]
     if winners:
         tuned = counted(len({winner.layer for winner in winners}), "shape")
@@ -101,10 +118,10 @@ def _check_setting(coverage: Coverage, setting: Setting, asked: Question, in_use
         yield Finding("winners", "ok", message + f", {share} shipped" * bool(shipped))
     if replayed := sum(winner.provenance.replayed for winner in winners):
         message = f"{title}: {counted(replayed, 'winner')} replayed, not measured"
-        yield Finding("winners", "note", message, f"on that GPU: {tune}")
+        yield Finding("winners", "note", message, f"on that GPU: {asked.command(setting, winners)}")
     if old := [winner for winner in winners if is_stale(winner) and source_of(winner) == "tuned"]:
         message = f"{title}: {counted(len(old), 'winner')} stale: Triton or the kernel has changed"
-        yield Finding("winners", "problem", message, asked.command(setting, old))
+        yield Finding("winners", "problem", message, asked.command(setting, old, *_m_flags(old)))
     if old := [winner for winner in shipped if is_stale(winner)]:
         message = (
             f"{title}: {counted(len(old), 'shipped winner')} stale: measured with {tritons_of(old)}, "
@@ -116,12 +133,13 @@ def _check_setting(coverage: Coverage, setting: Setting, asked: Question, in_use
             f"{title}: {counted(stale, 'replayed winner')} stale: recorded with another Triton or kernel"
         )
         yield Finding("winners", "note", message)
-    missing = [line for shape in shapes if (line := _missing(shape, graph[shape]))]
-    if asked.workload and in_use and missing:
-        more = f" and {len(missing) - _NAMES_SHOWN} more" * (len(missing) > _NAMES_SHOWN)
-        yield Finding(
-            "winners", "problem", f"{title}: untuned: {'; '.join(missing[:_NAMES_SHOWN])}{more}", tune
-        )
+    if in_use and (missing := {shape: line for shape in shapes if (line := _missing(shape, graph[shape]))}):
+        lines = list(missing.values())
+        more = f" and {len(lines) - _NAMES_SHOWN} more" * (len(lines) > _NAMES_SHOWN)
+        message = f"{title}: untuned: {'; '.join(lines[:_NAMES_SHOWN])}{more}"
+        step = asked.command(setting, [winner for shape in missing for winner in serving[shape]])
+        # Unless the layers were asked about, the user may have tuned just the M that they run.
+        yield Finding("winners", "problem" if asked.workload else "note", message, step)
 
 
 def _missing(shape: Shape, spans: Sequence[Span]) -> str | None:

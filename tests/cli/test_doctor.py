@@ -96,6 +96,27 @@ def test_tuned_stale_and_missing_each_get_their_command(doctor, h100):
     assert f"at M = 1-8, 17+ -> autotune run {LAYER} --recipe tensorwise" in found
 
 
+def test_a_stopped_runs_gaps_are_noted_with_no_layers_named(doctor, h100):
+    store(winner(), *(winner(bucket=bucket, n=512) for bucket in buckets()))
+    assert f"untuned: 4096x14336 at M = 1-8, 17+ -> autotune run {LAYER}" in doctor()
+
+
+def test_the_step_for_a_stale_bucket_that_m_made_names_it_again(doctor, h100):
+    store(winner(bucket=(513, 768), provenance=OLD_TRITON))
+    assert f"has changed -> autotune run {LAYER}\n" in doctor(problems=1)
+    store(winner(bucket=(65, 100), provenance=OLD_TRITON))
+    assert f"has changed -> autotune run {LAYER} --m 100,128,1024\n" in doctor(problems=1)
+
+
+def test_a_checkpoints_own_recipe_is_checked_whatever_else_is_tuned(doctor, h100):
+    store(winner(n=7168, k=16384))
+    first, second = (
+        line for line in doctor("--model deepseek-v3", problems=2).splitlines() if "untuned" in line
+    )
+    assert first.endswith("--model deepseek-v3 --recipe rowwise")
+    assert second.endswith("--model deepseek-v3 --recipe blockwise")
+
+
 def test_a_table_counts_and_a_shapes_file_asks_only_for_its_m(doctor, h100, monkeypatch):
     write_table(Path("t.json"), [winner()])
     Path("shapes.csv").write_text("n,k,m\n4096,14336,16\n")

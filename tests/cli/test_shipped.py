@@ -92,6 +92,7 @@ def test_a_layer_that_happens_to_be_shipped_in_another_recipe_raises_no_alarm(cl
     assert "tensorwise" not in cli(f"report --out r.html {layers}").stdout
     assert "Not known yet" in cli(f"report --out r.html {layers} --recipe tensorwise").stdout
     assert "untuned" not in cli(f"doctor {layers}").stdout
+    assert "tune these layers" in cli("report --out r.html --gpu h100 --shapes 64x64", exit_code=1).stderr
 
 
 def test_doctor_finds_what_the_tables_lack_and_counts_no_other_gpus(cli):

@@ -120,12 +120,13 @@ class Study:
 def studies(coverage: Coverage, parts: Sequence[Sequence[Subject]]) -> list[Study]:
     """One for each GPU, recipe and part that has a winner."""
     found = [
-        max((Study(coverage, setting, subject) for subject in subjects), key=_how_well_tuned)
+        (part, max((Study(coverage, setting, subject) for subject in subjects), key=_how_well_tuned))
         for setting in coverage.settings()
-        for subjects in parts
+        for part, subjects in enumerate(parts)
     ]
-    found = [study for study in found if study.winners]
-    return [study for study in found if not _is_by_chance(study)] or found
+    found = [(part, study) for part, study in found if study.winners]
+    answered = {part for part, study in found if not _is_by_chance(study)}
+    return [study for part, study in found if part not in answered or not _is_by_chance(study)]
 
 
 def _is_by_chance(study: Study) -> bool:
