@@ -59,7 +59,7 @@ def route(problem: Problem, device: Device | None, mode: str, fallback: bool) ->
     )
     legs = [
         next((leg for bucket, leg in stored if bucket.covers(m)), None)
-        or _default_leg(problem, m, device, mode, fallback)
+        or _default_leg(problem, m, device, fallback)
         for m in (*edges, edges[-1] + 1)
     ]
     return Route(tuple(edges), tuple(legs))
@@ -83,7 +83,7 @@ def _stored_leg(winner: Winner, problem: Problem, device: Device, fallback: bool
     return Leg(choice, tuple(filter(None, (best, *others, last_resort))))
 
 
-def _default_leg(problem: Problem, m: int, device: Device | None, mode: str, fallback: bool) -> Leg:
+def _default_leg(problem: Problem, m: int, device: Device | None, fallback: bool) -> Leg:
     configs: tuple[Config, ...] = ()
     if device is None:
         reason = "no known GPU"
@@ -91,7 +91,7 @@ def _default_leg(problem: Problem, m: int, device: Device | None, mode: str, fal
         reason = f"{device.name} has no FP8 support"
     elif fallback and device.capability not in MEASURED_CAPABILITIES:
         reason = f"untuned, and FP8 has no measured default on {device.name}"
-    elif fallback and not fp8_should_win(problem, m, eager=mode == "eager"):
+    elif fallback and not fp8_should_win(problem, m):
         reason = "untuned, and too small for FP8 to be sure to win"
     else:
         reason = "untuned"

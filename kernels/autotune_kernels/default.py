@@ -23,10 +23,11 @@ def default_fp8(problem: Problem, m: int, device: Device, *, portable: bool = Fa
     return None
 
 
-def fp8_should_win(problem: Problem, m: int, *, eager: bool) -> bool:
+def fp8_should_win(problem: Problem, m: int) -> bool:
     """Whether the layer is large enough that the default FP8 config can be expected to beat BF16."""
-    weights = problem.n * problem.k
-    if eager:
-        # Two launches cost the host some 80 us, so BF16 must keep the GPU busy for longer than that.
-        return min(problem.n, problem.k) >= 2048 and weights * max(m, 256) >= 4e10
-    return weights >= 1 << 20 if m == 1 else min(problem.n, problem.k) >= 2048 and weights >= 8 << 20
+    if m == 1:
+        return problem.n * problem.k >= 1 << 20
+    # Quantizing costs as much for any N, and storing the output as much for any K.
+    if problem.k < 1024 or m <= 128:
+        return problem.k >= 1024 and problem.n >= 512
+    return problem.n * problem.k >= 4 << 20 and problem.n >= (1024 if m <= 2048 else 1280)

@@ -63,3 +63,15 @@ def test_a_saved_model_loads_onto_the_gpu(tmp_path):
     autotune.save(source, tmp_path)
     assert weights(autotune.load(model, tmp_path, device="cuda")) == weights(before)
     assert same_state(model, source) and torch.equal(logits(model, batch), logits(source, batch))
+
+
+def test_generate_works_under_torch_compile():
+    model, prompt = llama(), ids(4)
+    autotune.convert(model)
+    options = {"min_new_tokens": 4, "max_new_tokens": 4, "do_sample": False}
+    options |= {"output_logits": True, "return_dict_in_generate": True}
+    plain = model.generate(prompt, **options)
+    model.forward = torch.compile(model.forward)
+    compiled = model.generate(prompt, **options)
+    assert compiled.sequences.shape == plain.sequences.shape == (1, 8)
+    assert error(compiled.logits[0], plain.logits[0]) < 0.1

@@ -15,8 +15,8 @@ pytestmark = needs_gpu
 N, K = 2304, 4096
 
 
-def make(recipe="rowwise", **options):
-    linear = torch.nn.Linear(K, N, device="cuda", dtype=torch.bfloat16).requires_grad_(False)
+def make(recipe="rowwise", n=N, **options):
+    linear = torch.nn.Linear(K, n, device="cuda", dtype=torch.bfloat16).requires_grad_(False)
     return linear, autotune.Linear.from_linear(linear, recipe=recipe, **options)
 
 
@@ -106,8 +106,8 @@ def test_a_captured_graph_sees_loaded_weights():
 
 
 def test_a_captured_graph_sees_a_write_once_the_layer_has_been_called():
-    _, layer = make()
-    other, _ = make()
+    _, layer = make(n=768)  # so narrow that a large M runs in BF16, and the layer keeps that weight too
+    other, _ = make(n=768)
     x = randn(16, K)
     layer(x)
     graph, y = capture(layer, x)

@@ -198,3 +198,13 @@ def test_a_choice_can_be_hashed_and_sent_to_another_process():
 def test_a_bad_argument_is_named(bad, message):
     with pytest.raises(autotune.InputError, match=message):
         ask(**bad)
+
+
+@pytest.mark.parametrize("mode", ["graph", "eager"])
+@pytest.mark.parametrize(
+    ("n", "k", "last_fp8_m"), [(512, 256, 0), (4096, 512, 1), (576, 2048, 128), (1024, 4096, 2048)]
+)
+def test_the_smaller_an_untuned_layer_the_sooner_it_gives_up_fp8(n, k, last_fp8_m, mode):
+    ms = [1, 2, 128, 129, 2048, 2049]
+    in_fp8 = [m for m in ms if autotune.lookup(m, n, k, gpu="h100", mode=mode).precision == "fp8"]
+    assert in_fp8 == [m for m in ms if m <= last_fp8_m]

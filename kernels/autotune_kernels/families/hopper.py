@@ -36,7 +36,7 @@ class Hopper(ring.RingFamily):
 
     def guess(self, problem: Problem, m: int, device: Device) -> Params:
         p = ring.guess(problem, m, device, largest=(128, 256))
-        return self.deepest(p | {"teams": 1, "warps": 8 if p["block_n"] > 128 else 4}, problem, device)
+        return self.deepest(p | {"teams": 1, "warps": 8 if p["block_n"] > 128 else 4}, problem, m, device)
 
     def smem_bytes(self, p: Params, problem: Problem, device: Device) -> int:
         return ring.smem_bytes(p, store_rows=p["block_m"])

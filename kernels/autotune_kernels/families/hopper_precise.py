@@ -37,7 +37,7 @@ class HopperPrecise(ring.RingFamily):
 
     def guess(self, problem: Problem, m: int, device: Device) -> Params:
         p = ring.guess(problem, m, device, largest=(256, 128))
-        return self.deepest(p | {"teams": 1 + (p["block_m"] > 64)}, problem, device)
+        return self.deepest(p | {"teams": 1 + (p["block_m"] > 64)}, problem, m, device)
 
     def smem_bytes(self, p: Params, problem: Problem, device: Device) -> int:
         rows = p["block_m"] * p["fold"] + 64 * (1 + ring.has_side_panel(p))

@@ -27,6 +27,11 @@ def tiles(p: Params, problem: Problem, m: int) -> int:
     return cdiv(m, p["block_m"]) * cdiv(problem.n, p["block_n"])
 
 
+def _steps(p: Params, problem: Problem, m: int, device: Device) -> int:
+    """The stages that the busiest program goes through."""
+    return cdiv(problem.padded_k, p["fold"] * p["block_k"]) * cdiv(tiles(p, problem, m), device.sm_count)
+
+
 def main_columns(p: Mapping[str, int]) -> int:
     """A width that is no power of two is a main panel, and a side panel half as wide."""
     return p["block_n"] if p["block_n"] % 3 else p["block_n"] // 3 * 2
@@ -55,7 +60,13 @@ def guess(problem: Problem, m: int, device: Device, largest: tuple[int, int]) ->
         loads = block_m + block_n
         return rounds * (max(block_m * block_n / 64, loads) + loads / 8)
 
-    folds = [fold for fold in (4, 2) if m * fold <= 64 and problem.padded_k % (GROUP * fold) == 0]
+    def folding_pays(fold: int) -> bool:
+        """It does for rows that would be empty, and for SMs that would be idle."""
+        count = cdiv(m, 64 // fold) * cdiv(problem.n, 64 // fold)
+        spreads = fold == 2 and count <= device.sm_count and problem.padded_k >= 2048
+        return problem.padded_k % (GROUP * fold) == 0 and (m * fold <= 64 or spreads)
+
+    folds = list(filter(folding_pays, (4, 2)))
     fold = folds[0] if folds and problem.n < 64 * device.sm_count else 1
     short = [(64, block_n) for block_n in (32, 64, 96, 128)]
     tall = [(128, 64), (128, 96), (128, 128), (128, 192), largest] * (m > 64)
@@ -94,7 +105,7 @@ class RingFamily(Family):
 
     def suits(self, p: Params, problem: Problem, m: int, device: Device) -> bool:
         area, count = p["block_m"] * p["block_n"], tiles(p, problem, m)
-        steps = cdiv(problem.padded_k, p["fold"] * p["block_k"]) * cdiv(count, device.sm_count)
+        steps = _steps(p, problem, m, device)
         return (
             tile_suits(p, problem, m, device)
             and (p["fold"] == 1 or p["fold"] * p["block_k"] <= problem.padded_k)
@@ -106,9 +117,10 @@ class RingFamily(Family):
             and (p["store_parts"] < 2 or area >= 128 * 128 or has_side_panel(p))
         )
 
-    def deepest(self, p: dict[str, int], problem: Problem, device: Device) -> Params:
-        """`p` with as many stages as fit in shared memory, up to 8."""
-        options = [Params(p, stages=stages) for stages in (8, 6, 5, 4, 3)]
+    def deepest(self, p: dict[str, int], problem: Problem, m: int, device: Device) -> Params:
+        """`p` with as many stages as fit in shared memory, up to 8. Idle ones crowd the next kernel."""
+        most = max(_steps(Params(p), problem, m, device), 3)
+        options = [Params(p, stages=stages) for stages in (8, 6, 5, 4, 3) if stages <= most]
         return next(
             (o for o in options if self.smem_bytes(o, problem, device) <= device.smem_bytes), options[-1]
         )

@@ -73,7 +73,9 @@ def rms_norm_quantize(
     start_producer(M, PDL)
     row = tl.program_id(0).to(tl.int64)
     k = tl.arange(0, BLOCK)
-    x = tl.load(x_ptr + row * X_STRIDE + k, k < K, 0.0)
+    # With a residual, `x` is not read again. Where the four tensors just overflow L2, it should be what goes.
+    X_POLICY: tl.constexpr = "" if residual_ptr is None else "evict_first"
+    x = tl.load(x_ptr + row * X_STRIDE + k, k < K, 0.0, eviction_policy=X_POLICY)
     gain = tl.load(gain_ptr + k, k < K, 0.0, eviction_policy="evict_last")
     scale = None if static_scale_ptr is None else tl.load(static_scale_ptr)
     if residual_ptr is not None:
