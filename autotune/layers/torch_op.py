@@ -36,7 +36,7 @@ def linear_op(
         if runner is not None:
             return runner(x, weight, bias)
     assert wide is not None
-    return wide_linear(x, wide, bias)
+    return wide_linear(x, wide, bias).contiguous()
 
 
 def _output(x: Tensor, wide: Tensor | None, values: Tensor, *rest: object) -> Tensor:

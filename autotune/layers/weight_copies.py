@@ -154,7 +154,7 @@ class WeightCopies(nn.Module):
         if self.bias is not None and (self.bias.dtype, self.bias.device) != (self._dtype, self._where):
             self._parameters["bias"] = _frozen(self.bias.to(self._where, self._dtype))
         if self.input_scale is not None:
-            self.input_scale = self.input_scale.to(self._where)
+            self._buffers["input_scale"] = self.input_scale.to(self._where)
         self._parameters["weight"] = _frozen(weight)
         self.weight_fp8 = self.weight_scale = None
         self._keep_used_copies()
@@ -185,6 +185,13 @@ class WeightCopies(nn.Module):
             bias = None if value is None else _frozen(value.to(self._where, self._dtype, copy=True))
             self._parameters["bias"] = bias
             self._bind(self._dtype, self._where, self._fallback and self.weight is not None)
+        elif name == "input_scale":
+            # Kernels are handed its bare address, so nothing later would notice another type or device.
+            if (value is None) != (self.input_scale is None):
+                raise InputError(
+                    "a layer is static or not from when it is built: see from_linear's input_scale"
+                )
+            self._buffers[name] = None if value is None else static_scale(value, self._where)
         else:
             super().__setattr__(name, value)
 
@@ -207,7 +214,7 @@ class WeightCopies(nn.Module):
             self.weight_fp8 = self.weight_fp8.view(values_dtype)
             self.weight_scale = self.weight_scale.view(scale_dtype)
         if self.input_scale is not None:
-            self.input_scale = self.input_scale.view(scale_dtype)
+            self._buffers["input_scale"] = self.input_scale.view(scale_dtype)
 
     def __getstate__(self) -> dict[str, Any]:
         self._follow_weight()

@@ -91,6 +91,7 @@ class BareLaunch:
         encodes = _has_known_launcher(compiled) and len(formats) == sum(map(is_descriptor, args))
         launch, head = _innermost(compiled) if encodes else (compiled.run, [compiled.function])
         self._launch: Callable[..., None] = launch
+        self._compiled = compiled  # Triton may unload a kernel that nothing holds
         # After the kernel's metadata come those of the launch and two hooks, which only profilers use.
         self._args = [programs, 1, 1, "stream", *head, compiled.packed_metadata, None, None, None]
         self._pointers: list[tuple[int, int]] = []

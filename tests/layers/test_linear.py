@@ -170,3 +170,22 @@ def test_a_16_bit_call_is_one_product_whatever_the_strides(view):
         y = layer(x)
     assert [name for name in seen if "mm" in name] == ["mm.default"]
     assert torch.equal(y, plain(x))
+
+
+def test_a_16_bit_call_takes_what_nn_linear_takes_and_gives_no_view():
+    plain = torch.nn.Linear(32, 24, bias=False, dtype=torch.bfloat16)
+    layer, x = Linear.from_linear(plain), torch.randn(4, 3, 32).bfloat16()
+    with torch.no_grad():
+        assert layer(x[:, -1:])._base is None
+        jagged = torch.nested.nested_tensor([x[0], x[1, :2]], layout=torch.jagged)
+        assert torch.equal(layer(jagged).values(), plain(jagged).values())
+
+
+def test_an_assigned_input_scale_is_checked_and_converted():
+    plain = torch.nn.Linear(32, 24, dtype=torch.bfloat16)
+    static = Linear.from_linear(plain, recipe="tensorwise", input_scale=1.0)
+    static.input_scale = torch.tensor(0.5, dtype=torch.bfloat16)
+    assert (static.input_scale.dtype, static.input_scale.tolist()) == (torch.float32, [0.5])
+    for layer, scale in ((static, None), (static, -1.0), (Linear.from_linear(plain), 0.5)):
+        with pytest.raises(InputError, match="static"):
+            layer.input_scale = scale

@@ -5,6 +5,8 @@ import random
 import pytest
 import torch
 
+from autotune.layers.runner import runner_for
+from autotune_kernels import bare_launch, tape
 from autotune_kernels.config import Config
 from autotune_kernels.families import FAMILIES
 from autotune_kernels.gpu.launcher import Launcher
@@ -51,14 +53,19 @@ def test_a_random_legal_config_is_right_on_a_random_shape(seed):
 
 @pytest.fixture
 def poisoned_scratch(monkeypatch):
-    new_empty = torch.Tensor.new_empty
+    def poisoning(allocate):
+        def poisoned(*args, **kwargs):
+            scratch = allocate(*args, **kwargs)
+            scratch.view(torch.uint8).fill_(random.choice([0x01, 0x7F, 0xFF]))
+            return scratch
 
-    def poisoned(*args, **kwargs):
-        scratch = new_empty(*args, **kwargs)
-        scratch.view(torch.uint8).fill_(random.choice([0x01, 0x7F, 0xFF]))
-        return scratch
+        return poisoned
 
-    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoning(torch.Tensor.new_empty))
+    monkeypatch.setattr(tape, "new_empty", lambda device: poisoning(bare_launch.new_empty(device)))
+    runner_for.cache_clear()  # a tape keeps the allocator that it was made with
+    yield
+    runner_for.cache_clear()
 
 
 def assert_repeats_exactly(layer, m):
