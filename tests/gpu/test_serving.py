@@ -112,6 +112,7 @@ def test_a_captured_graph_sees_a_write_once_the_layer_has_been_called():
     layer(x)
     graph, y = capture(layer, x)
     layer.weight.copy_(other.weight)
+    layer.bias.copy_(other.bias)
     layer(x)
     graph.replay()
     assert 0.005 < worst_row_error(y, other(x)) < 0.06  # FP8 ran, and was right
