@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from autotune._errors import InputError
@@ -44,6 +44,12 @@ class Bucket(NamedTuple):
             return ()
         middle = self.m_max - int(size) // 2
         return Bucket(middle + 1, self.m_max), Bucket(self.m_min, middle)
+
+    def parts(self) -> Iterator[Bucket]:
+        """Itself and every bucket that halving can make of it, the lower ones first."""
+        yield self
+        for half in reversed(self.halves):
+            yield from half.parts()
 
     def covers(self, m: int) -> bool:
         return self.m_min <= m <= (self.m_max or m)

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from autotune._buckets import Bucket, buckets, standard_bucket
+from autotune._buckets import buckets, standard_bucket
 from autotune._records import as_gpu, as_layer, bucket_of, is_stale, source_of
 from autotune.doctor.findings import Finding
 from autotune.models.workload import Shape, Workload
@@ -41,12 +41,7 @@ def _m_flags(winners: Sequence[Winner]) -> list[str]:
     """A run leaves alone a bucket that --m or traffic made, unless --m names it again."""
     stored = {bucket_of(winner) for winner in winners}
     usual = {standard_bucket(bucket.m) for bucket in stored}
-    reached: set[Bucket] = set()
-    parts = usual
-    while parts:
-        reached |= parts
-        parts = {half for part in parts for half in part.halves}
-    odd = stored - reached
+    odd = stored - {part for bucket in usual for part in bucket.parts()}
     return ["--m", ",".join(map(str, sorted({bucket.m for bucket in odd | usual})))] if odd else []
 
 

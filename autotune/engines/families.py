@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import ClassVar
@@ -14,6 +13,7 @@ from autotune.engines.rows import check_row
 from autotune_kernels.config import Config, Params
 from autotune_kernels.device import Device
 from autotune_kernels.families.spec import Family, covering
+from autotune_kernels.legality import combinations
 from autotune_kernels.problem import GROUP, Problem, cdiv
 
 _FIELDS = {
@@ -160,11 +160,8 @@ def why_faulty(row: Row | None, name: TableName) -> str | None:
 @lru_cache(maxsize=64)
 def engine_space(family: EngineFamily, problem: Problem, m: int, device: Device) -> tuple[Config, ...]:
     """The legal configs that are worth timing at this M."""
-    every = (
-        Params(zip(family.parameters, v, strict=True)) for v in itertools.product(*family.parameters.values())
-    )
     return tuple(
         Config(family.name, p)
-        for p in every
+        for p in combinations(family, family.parameters)
         if family.suits(p, problem, m, device) and not family.why_illegal(p, problem, device)
     )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -28,3 +28,8 @@ def reaches(keys: Sequence[int]) -> dict[int, Reach]:
     if keys:
         found[max(keys)] = Reach(start, None)
     return found
+
+
+def row_at(rows: Mapping[int, object], m: int) -> object:
+    """The row that the engine takes for this M; None from no table."""
+    return rows[min(rows, key=lambda key: abs(key - m))] if rows else None

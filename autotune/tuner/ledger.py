@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
@@ -128,7 +128,7 @@ class Ledger:
 
     def winners_of(self, cells: Iterable[tuple[Problem, Bucket]]) -> tuple[Winner, ...]:
         """Those of the cells, and of their halves."""
-        parts = dict.fromkeys((problem, part) for problem, bucket in cells for part in _parts(bucket))
+        parts = dict.fromkeys((problem, part) for problem, bucket in cells for part in bucket.parts())
         found = (self.winner(*cell, mode) for cell in parts for mode in self._bench.modes)
         return tuple(filter(None, found))
 
@@ -178,12 +178,6 @@ class Ledger:
     def _legal(self, winner: Winner, problem: Problem) -> Config | None:
         config = None if winner.fp8 is None else config_of(winner.fp8)
         return None if config is None or why_illegal(config, problem, self._bench.device) else config
-
-
-def _parts(bucket: Bucket) -> Iterator[Bucket]:
-    yield bucket
-    for half in reversed(bucket.halves):
-        yield from _parts(half)
 
 
 def _distance(winner: Winner, layer: Layer, m: int) -> float:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator
 from functools import lru_cache
 
 from autotune_kernels.config import Config, Params
@@ -46,14 +46,14 @@ def _why_unfit(family: Family, p: Params, problem: Problem, device: Device) -> s
 def legal_configs(problem: Problem, device: Device) -> tuple[Config, ...]:
     found = []
     for family in FAMILIES.values():
-        free = list(_combinations(family, family.free))
-        for bound in _combinations(family, [name for name in family.parameters if name not in family.free]):
+        free = list(combinations(family, family.free))
+        for bound in combinations(family, [name for name in family.parameters if name not in family.free]):
             if not _why_unfit(family, bound, problem, device):
                 found += [Config(family.name, Params(bound | rest)) for rest in free]
     return tuple(config for config in found if not _lacks_pdl(config.params, device))
 
 
-def _combinations(family: Family, names: Sequence[str]) -> Iterator[Params]:
+def combinations(family: Family, names: Collection[str]) -> Iterator[Params]:
     for values in itertools.product(*(family.parameters[name] for name in names)):
         yield Params(zip(names, values, strict=True))
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from autotune._errors import AutotuneError, InputError
 from autotune_db.atomic import replace_file
+from autotune_db.table import SQLITE_MAGIC
 
 _MARK = b'<meta name="generator" content="fp8-autotune'
 
@@ -19,7 +20,7 @@ def check_replaceable(path: Path) -> None:
     with path.open("rb") as file:
         head = file.read(256)
     if head and not (head.startswith(b"<!doctype html>") and _MARK in head):
-        what = "a SQLite database" if head.startswith(b"SQLite format 3") else "not an autotune report"
+        what = "a SQLite database" if head.startswith(SQLITE_MAGIC) else "not an autotune report"
         raise InputError(f"{path} is {what}; refusing to overwrite it")
 
 

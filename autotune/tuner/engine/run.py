@@ -8,6 +8,7 @@ from functools import partial
 
 from autotune._records import config_of
 from autotune.engines.installed import Installed
+from autotune.engines.nearest import row_at
 from autotune.engines.winners import engine_layer
 from autotune.tuner.bench import Bench
 from autotune.tuner.budget import Clock
@@ -72,7 +73,7 @@ class _RowTuner(CellTuner):
         """What the installed engine runs at this M: a sound row of its table, or else its default."""
         family, device = self.source.family, self.bench.device
         rows = self.source.table(problem.n, problem.k, device.name)
-        config = family.config(rows[min(rows, key=lambda key: abs(key - m))]) if rows else None
+        config = family.config(row_at(rows, m))
         return family.default if not config or family.why_illegal(config.params, problem, device) else config
 
 

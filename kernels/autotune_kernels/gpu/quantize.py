@@ -168,7 +168,7 @@ class Quantizer:
         static_scale: torch.Tensor | None,
         counters: torch.Tensor | None = None,
     ) -> Quantized:
-        """Quantizes `x[M, K]` unless it is already. Then it also zeroes `counters`, to spare a launch."""
+        """Quantizes a 16-bit `x[M, K]` and zeroes `counters` in one launch. An FP8 `x` gets neither."""
         if isinstance(x, Quantized):
             return Quantized(_extended(x.values, self._tile_rows or 1), x.scale)
         m = x.shape[0]
