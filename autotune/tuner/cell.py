@@ -87,7 +87,9 @@ class CellTuner:
         problem, m, device = cell.problem, cell.bucket.m, self.bench.device
         search.seed(filter(None, [self.ledger.incumbent(*cell, "graph"), default_fp8(problem, m, device)]))
         search.seed_every_kind(
-            Config(name, family.guess(problem, m, device)) for name, family in FAMILIES.items()
+            Config(name, guess)
+            for name, family in FAMILIES.items()
+            for guess in family.seeds(problem, m, device)
         )
         search.seed(self.ledger.hints(problem, m, _HINTS))
 

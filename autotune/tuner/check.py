@@ -9,7 +9,7 @@ import torch
 from autotune_kernels import reference
 from autotune_kernels.problem import Problem, Scaling
 
-_CHUNK_ELEMENTS = 1 << 26
+_CHUNK_ELEMENTS = 1 << 25
 
 
 class Expected:
@@ -22,18 +22,25 @@ class Expected:
     def __init__(
         self, x: torch.Tensor, weight: reference.Weight, problem: Problem, scaling: Scaling | None
     ) -> None:
-        self._y = reference.linear(x, weight, None, problem.k, scaling)
         self._tolerance = 0.005 if problem.precise else 0.01 * max(1.0, math.sqrt(problem.k / 8192))
+        self._rows = max(1, _CHUNK_ELEMENTS // max(problem.n, problem.k))
+        if scaling == "tensor":  # the one scale that depends on other rows, so it is settled first
+            whole = reference.quantize_input(x[x.norm(math.inf, dim=1).argmax()][None], scaling).scale
+            weight, scaling = weight._replace(input_scale=whole), "static"
         # A short row can be near zero by chance, so it is held to the size of a typical one at least.
-        norms = self._y.norm(dim=1)
-        typical = x.norm(dim=1, dtype=torch.float32) * reference.dequantize_weight(weight, problem.k).norm()
-        self._row_norms = torch.maximum(norms, typical / math.sqrt(problem.k))
+        size = reference.dequantize_weight(weight, problem.k).norm() / math.sqrt(problem.k)
+        self._shares, norms = [], []
+        for rows in x.split(self._rows):
+            y = reference.linear(rows, weight, None, problem.k, scaling)
+            norms.append(torch.maximum(y.norm(dim=1), rows.norm(dim=1, dtype=torch.float32) * size))
+            # As shares of its norm, a row fits FP16: half the memory, for an error of 0.02%.
+            self._shares.append(y.div_(norms[-1][:, None]).half())
+        self._row_norms = torch.cat(norms)
 
     def fault_in(self, y: torch.Tensor) -> str | None:
         """What is wrong with `y`, or None. NaN never passes."""
-        rows = max(1, _CHUNK_ELEMENTS // y.shape[1])
-        chunks = zip(y.split(rows), self._y.split(rows), strict=True)
-        errors = torch.cat([(want - got).norm(dim=1) for got, want in chunks])
+        chunks = zip(y.split(self._rows), self._shares, self._row_norms.split(self._rows), strict=True)
+        errors = torch.cat([(want * norms[:, None]).sub_(got).norm(dim=1) for got, want, norms in chunks])
         relative = errors.norm() / self._row_norms.norm(), (errors / self._row_norms).max()
         overall, worst_row = torch.stack(relative).tolist()
         if overall <= self._tolerance and worst_row <= 2 * self._tolerance:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
+from typing import Any
 
 from autotune.tuner.bench import Outcome
 from autotune.tuner.worker import describe
@@ -22,7 +24,16 @@ class Compiler:
     def compile(self, problem: Problem, config: Config) -> Outcome | None:
         """None if it compiled."""
         try:
-            compile_plan(config, problem, self._device)
+            compiled = compile_plan(config, problem, self._device).launch.compiled
         except Exception as error:  # Triton's compiler raises errors of many kinds
             return Outcome("compile_error", detail=describe(error))
+        _build_launcher(compiled)
         return None
+
+
+def _build_launcher(compiled: Any) -> None:
+    """Triton 3.6 runs the C compiler at a signature's first launch, which would hold up every timing."""
+    with suppress(Exception):  # it only saves time, and needs both the driver's library and that release
+        from triton.backends.nvidia.driver import CudaLauncher
+
+        CudaLauncher(compiled.src, compiled.metadata)

@@ -57,7 +57,11 @@ class Verdict:
 def finalists(searched: Mapping[Config, float], problem: Problem, mode: Mode) -> list[Config]:
     """From the search's times, fastest first. The best portable config always runs, to be the runner-up."""
     if mode == "graph":
-        field = list(searched)[:_LEADERS]
+        # A throttled card can favour another tile than the search's cool one did.
+        tiles: dict[object, Config] = {}
+        for config in searched:
+            tiles.setdefault((config.kernel, *map(config.params.get, ("block_m", "block_n"))), config)
+        field = list(dict.fromkeys([*list(searched)[:2], *tiles.values(), *searched]))[:_LEADERS]
     else:
         best: dict[Kind, Config] = {}
         for config, time_us in searched.items():

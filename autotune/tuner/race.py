@@ -16,7 +16,7 @@ from autotune._routes import make_problem
 from autotune.layers.linear import Linear
 from autotune.tuner.rivals import rivals
 from autotune.tuner.stopwatch import random_rows, static_scale
-from autotune.tuner.timing import Call, Timer
+from autotune.tuner.timing import Call, Timer, release_memory
 from autotune_db.records import Mode
 from autotune_kernels.problem import Problem
 from autotune_kernels.reference import Weight, quantize_weight
@@ -49,6 +49,7 @@ def race_installed(
         raise AutotuneError("no CUDA GPU found, and bench needs one")
     for shape, problem in zip(shapes, problems, strict=True):
         track: _Track | None = None
+        release_memory()
         for m in ms:
             try:
                 track = track or _Track(problem, mode)

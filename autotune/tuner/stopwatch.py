@@ -15,7 +15,7 @@ from autotune._gpus import driver_version, processes_on
 from autotune.layers.runner import runner_for
 from autotune.tuner.bench import Outcome
 from autotune.tuner.check import Expected
-from autotune.tuner.timing import Call, Timer
+from autotune.tuner.timing import Call, Timer, release_memory
 from autotune.tuner.worker import describe
 from autotune_db.records import Mode
 from autotune_kernels.config import BF16, Config
@@ -23,6 +23,9 @@ from autotune_kernels.device import Device, device_of
 from autotune_kernels.families import FAMILIES
 from autotune_kernels.problem import GROUP, Problem, Scaling
 from autotune_kernels.reference import FP8_MAX, Weight, dequantize_weight, quantize_weight
+
+# Beyond this, torch's cache is emptied before a timing. A timing at the largest M adds about as much again.
+_CACHED_BYTES = 3 << 30
 
 
 def random_rows(rows: int, k: int, size: float) -> torch.Tensor:
@@ -44,31 +47,34 @@ class _Timed(Protocol):
 
     def fault_in(self, y: torch.Tensor, config: Config) -> str | None: ...
 
+    def end_race(self) -> None:
+        """Lets go of what only a race needs."""
+
 
 class _Layer:
-    """Copies of one random weight in both precisions, and the input at the M last asked for."""
+    """Copies of one random FP8 weight, and the input at the M last asked for."""
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
         self.timer = Timer(problem.n, problem.k)
         weight = quantize_weight(random_rows(problem.n, problem.k, 0.02), problem.recipe)
-        # BF16 gets the values that FP8 holds, so that one reference serves both.
-        wide = dequantize_weight(weight, problem.k).bfloat16().contiguous()
         self.fp8 = [
             Weight(weight.values.clone(), weight.scale.clone(), static_scale(problem))
             for _ in range(self.timer.copies)
         ]
-        self.bf16 = [wide.clone() for _ in range(self.timer.copies)]
-        self._x = wide[:0].clone()
+        self._x: torch.Tensor | None = None
         self._expected: dict[tuple[Scaling | None, bool], Expected] = {}
 
     def call(self, config: Config, m: int, device: Device) -> Call:
-        if len(self._x) != m:
+        if self._x is None or len(self._x) != m:
             self._expected.clear()
             self._x = random_rows(m, self.problem.k, 1.0)
         x = self._x
         if config == BF16:
-            return lambda i: functional.linear(x, self.bf16[i])
+            # BF16 gets the values that FP8 holds, so that one reference serves both.
+            wide = dequantize_weight(self.fp8[0], self.problem.k).bfloat16().contiguous()
+            copies = [wide, *(wide.clone() for _ in self.fp8[1:])]
+            return lambda i: functional.linear(x, copies[i])
         runner = runner_for((config,), self.problem, device, x.device.index)
         return lambda i: runner(x, self.fp8[i], None)
 
@@ -80,8 +86,15 @@ class _Layer:
             scaling = FAMILIES[config.kernel].input_scaling(config.params, self.problem)
         key = scaling, weight.input_scale is None
         if key not in self._expected:
+            assert self._x is not None
+            if y.numel() > 1 << 24:
+                self._expected.clear()
             self._expected[key] = Expected(self._x, weight, self.problem, scaling)
         return self._expected[key].fault_in(y)
+
+    def end_race(self) -> None:
+        self._x = None
+        self._expected.clear()
 
 
 class Stopwatch:
@@ -106,12 +119,14 @@ class Stopwatch:
     def time(
         self, problem: Problem, m: int, mode: Mode, configs: Sequence[Config], rounds: int
     ) -> dict[Config, Outcome]:
+        if torch.cuda.memory_reserved() > max(_CACHED_BYTES, torch.cuda.memory_allocated() + (1 << 30)):
+            release_memory()
         for _ in range(2):
             try:
                 return self._time(self._layer(problem), m, mode, configs, rounds)
             except torch.OutOfMemoryError:
                 self._layer.cache_clear()
-            torch.cuda.empty_cache()
+            release_memory()
         return dict.fromkeys(configs, Outcome("unavailable", detail="out of GPU memory"))
 
     def _time(
@@ -119,8 +134,9 @@ class Stopwatch:
     ) -> dict[Config, Outcome]:
         assert self._device is not None
         outcomes, calls, graphs = {}, {}, {}
-        for config in configs:
-            call = layer.call(config, m, self._device)
+        # These hold the weights that the graphs read.
+        entries = {config: layer.call(config, m, self._device) for config in configs}
+        for config, call in entries.items():
             try:
                 graph, y = layer.timer.capture(call, m) if mode == "graph" else (None, call(0))
             except torch.OutOfMemoryError:
@@ -137,4 +153,6 @@ class Stopwatch:
                 graphs[config] = graph
             del y
         timed = layer.timer.graph_us(graphs, m, rounds) | layer.timer.eager_us(calls, m, rounds)
+        if len(configs) > 1:
+            layer.end_race()
         return outcomes | {config: Outcome("ok", round(time_us, 3)) for config, time_us in timed.items()}

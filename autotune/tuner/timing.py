@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import random
 import statistics
 import time
@@ -15,10 +16,22 @@ Call = Callable[[int], torch.Tensor]
 """Runs the layer on the i-th copy of its weight."""
 
 _MAX_COPIES = 256
+# A card meets its power limit some 40 ms into large products, and its clock then falls by up to a fifth.
+_HEAT_S = 0.08
 
 
 def _l2_bytes() -> int:
     return int(torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size)
+
+
+# The graphs of every layer share the last one's memory pool, which goes when no graph is left in it.
+_last_graph: list[torch.cuda.CUDAGraph] = []
+
+
+def release_memory() -> None:
+    """Hands back what no tensor holds, nor any graph that is still in use."""
+    _last_graph.clear()
+    torch.cuda.empty_cache()
 
 
 class Timer:
@@ -30,8 +43,6 @@ class Timer:
         # Copies of a tiny weight fit in L2 all together, so it is emptied before each timed replay.
         fits = self.copies * n * k < 2 * _l2_bytes()
         self._flush = torch.zeros(_l2_bytes() // 2, device="cuda") if fits else None
-        self._pool = torch.cuda.graph_pool_handle()
-        self._keeps_pool: torch.cuda.CUDAGraph | None = None
 
     def calls(self, m: int) -> int:
         """Enough that the launch of a graph, a few microseconds, hardly shows; in whole walks."""
@@ -44,14 +55,14 @@ class Timer:
         """
         call(0)
         graph = torch.cuda.CUDAGraph()
-        graph.capture_begin(pool=self._pool)
+        graph.capture_begin(pool=_last_graph[0].pool() if _last_graph else torch.cuda.graph_pool_handle())
         try:
             for i in range(self.calls(m) - 1):
                 call(i % self.copies)
             y = call((self.calls(m) - 1) % self.copies)
         finally:
             graph.capture_end()
-        self._keeps_pool = graph  # a pool with no graph is freed, and allocating it again is slow
+        _last_graph[:] = [graph]
         # This memory may hold the last candidate's right answer.
         y.fill_(float("nan"))
         graph.replay()
@@ -60,10 +71,13 @@ class Timer:
     def graph_us(self, graphs: Mapping[Key, torch.cuda.CUDAGraph], m: int, rounds: int) -> dict[Key, float]:
         """Median GPU time of a call. Shuffled turns share the card's power throttling among everyone."""
         marks: dict[Key, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {key: [] for key in graphs}
+        if len(graphs) > 1 and m >= 256 and m * self._weights >= 1e10:
+            _heat(list(graphs.values()))
+        long_calls = m * self._weights >= 2e11  # the turn before is still running when the next is queued
         previous = None
         for key in _turns(list(graphs), rounds):
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            if key != previous:
+            if previous is None or (key != previous and not long_calls):
                 graphs[key].replay()  # untimed: it keeps the card busy while the timed one is queued
             previous = key
             if self._flush is not None:
@@ -90,6 +104,16 @@ class Timer:
             samples[key].append((time.perf_counter() - start) * 1e6 / count)
             copy += count
         return {key: statistics.median(times) for key, times in samples.items()}
+
+
+def _heat(graphs: list[torch.cuda.CUDAGraph]) -> None:
+    """Brings the card to the clock of a sustained load, so that it does not fall in the middle of a race."""
+    until = time.perf_counter() + _HEAT_S
+    for graph in itertools.cycle(graphs):
+        graph.replay()
+        torch.cuda.synchronize()
+        if time.perf_counter() >= until:
+            return
 
 
 def _turns(keys: list[Key], rounds: int) -> list[Key]:

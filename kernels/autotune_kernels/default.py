@@ -26,7 +26,7 @@ def default_fp8(problem: Problem, m: int, device: Device, *, portable: bool = Fa
 def fp8_should_win(problem: Problem, m: int) -> bool:
     """Whether the layer is large enough that the default FP8 config can be expected to beat BF16."""
     if m == 1:
-        return problem.n * problem.k >= 1 << 20
+        return min(problem.n, problem.k) >= 256
     # Quantizing costs as much for any N, and storing the output as much for any K.
     if problem.k < 1024 or m <= 128:
         return problem.k >= 1024 and problem.n >= 512

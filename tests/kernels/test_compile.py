@@ -1,6 +1,8 @@
 """Kernels compiled for named GPUs, with none present. `scripts/test` runs this on two releases of Triton."""
 
 import re
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -118,3 +120,17 @@ def test_producers_load_sixteen_bytes_at_a_time(target, scaling, producer):
     narrow = [load for load in loads if not re.search(r"\.(v4\.b32|v2\.b64|v8\.b32|v4\.b64)$", load)]
     assert len(narrow) == (scaling == "static")
     assert len(loads) > len(narrow)
+
+
+def test_a_kernel_s_cache_key_does_not_depend_on_which_came_before():
+    program = """
+import sys, importlib
+for name in sys.argv[1:]:
+    print(name, getattr(importlib.import_module("autotune_kernels.gpu." + name), name).cache_key)
+"""
+    names = [name for name in FAMILIES if name != "scaled_mm"]
+    forwards, backwards = (
+        subprocess.check_output([sys.executable, "-c", program, *order], text=True).splitlines()
+        for order in (names, names[::-1])
+    )
+    assert len(forwards) == len(names) and forwards == backwards[::-1]

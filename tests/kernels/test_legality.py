@@ -78,3 +78,8 @@ def test_blockwise_is_always_precise_and_only_tensorwise_is_static():
     assert Problem(8, 8, "blockwise") == Problem(8, 8, "blockwise", precise=True)
     with pytest.raises(ValueError, match="no static"):
         Problem(8, 8, "rowwise", static=True)
+
+
+def test_the_search_starts_from_a_tile_and_from_its_transpose():
+    seeds = FAMILIES["hopper"].seeds(Problem(4096, 14336), 256, H100)
+    assert {(64, 128), (128, 64)} <= {(seed["block_m"], seed["block_n"]) for seed in seeds}

@@ -202,7 +202,7 @@ def test_a_bad_argument_is_named(bad, message):
 
 @pytest.mark.parametrize("mode", ["graph", "eager"])
 @pytest.mark.parametrize(
-    ("n", "k", "last_fp8_m"), [(512, 256, 0), (4096, 512, 1), (576, 2048, 128), (1024, 4096, 2048)]
+    ("n", "k", "last_fp8_m"), [(128, 256, 0), (4096, 512, 1), (576, 2048, 128), (1024, 4096, 2048)]
 )
 def test_the_smaller_an_untuned_layer_the_sooner_it_gives_up_fp8(n, k, last_fp8_m, mode):
     ms = [1, 2, 128, 129, 2048, 2049]

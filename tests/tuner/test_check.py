@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from autotune.tuner import check
 from autotune.tuner.check import Expected
 from autotune_kernels import reference
 from autotune_kernels.problem import Problem
@@ -30,4 +31,18 @@ def test_a_rounded_right_answer_passes(case):
 def test_a_wrong_answer_fails(case, where, factor):
     expected, y = case
     y[where] *= factor
+    assert "worst row" in expected.fault_in(y)
+
+
+@pytest.mark.parametrize("scaling", [None, "token", "tensor", "group"])
+@pytest.mark.parametrize("size", [1e-6, 1e6])
+def test_a_reference_made_in_chunks_is_that_of_the_whole_at_any_size(scaling, size, monkeypatch):
+    monkeypatch.setattr(check, "_CHUNK_ELEMENTS", 7 * 256)
+    torch.manual_seed(0)
+    x = (torch.randn(50, 256) * size).bfloat16()
+    weight = reference.quantize_weight(torch.randn(64, 256), "rowwise")
+    y = reference.linear(x, weight, None, 256, scaling).bfloat16()
+    expected = Expected(x, weight, Problem(64, 256, precise=True), scaling)
+    assert expected.fault_in(y) is None
+    y[-1] *= 1.02
     assert "worst row" in expected.fault_in(y)

@@ -9,7 +9,8 @@ from autotune._buckets import Bucket
 from autotune._records import bucket_of, config_of
 from autotune.report.winners import winners_report
 from autotune.tuner.bench import Outcome
-from autotune_kernels.config import BF16
+from autotune.tuner.finals import finalists
+from autotune_kernels.config import BF16, Config
 from autotune_kernels.families import FAMILIES
 from fake_bench import PROBLEM, FakeBench, plain_cost, run_on, stepped_cost
 
@@ -126,3 +127,12 @@ def test_a_longer_search_killed_between_the_halves_is_finished_later(db):
     bench = FakeBench(stepped_cost)
     assert run_on(bench, db, [1024], trials=60)[0].tuned == 1
     assert {m for _, m, _ in bench.measured} == {768}
+
+
+def test_the_finals_have_other_tiles_than_the_leader_s():
+    def hopper(block_n, stages):
+        return Config.of("hopper", block_m=128, block_n=block_n, stages=stages)
+
+    order = [hopper(128, 6), hopper(128, 5), hopper(128, 4), hopper(128, 3), hopper(256, 4), hopper(256, 3)]
+    field = finalists({config: 10.0 + rank for rank, config in enumerate(order)}, PROBLEM, "graph")
+    assert field == [order[0], order[1], order[4], order[2]]

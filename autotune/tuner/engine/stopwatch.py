@@ -45,6 +45,9 @@ class _EngineLayer:
     def fault_in(self, y: torch.Tensor, config: Config) -> str | None:
         return self._input(len(y))[1].fault_in(y)
 
+    def end_race(self) -> None:
+        """Its inputs are kept for the other buckets."""
+
     def _input(self, m: int) -> tuple[Operand, Expected]:
         problem = self._problem
         if m not in self._inputs:

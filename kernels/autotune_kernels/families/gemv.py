@@ -29,15 +29,21 @@ class Gemv(Family):
     def suits(self, p: Params, problem: Problem, m: int, device: Device) -> bool:
         # Each row reads the weight again, from L2: only a small weight can afford several rows.
         few_rows = m <= 2 or (m <= 16 and m * problem.n * problem.k <= 32 << 20)
-        return few_rows and p["block_k"] <= covering(problem.k, 256, 4096)
+        # The steps are unrolled, and more of them take several times as long to compile for no gain.
+        shortest = covering(cdiv(problem.k, 16), 256, 4096)
+        return few_rows and shortest <= p["block_k"] <= covering(problem.k, 256, 4096)
 
     def guess(self, problem: Problem, m: int, device: Device) -> Params:
-        pdl = int(device.has_dependent_launch)
-        # With rows to spare for every SM, few warps that each keep many loads in flight do best.
-        if problem.n >= 24 * device.sm_count and 2048 <= problem.k <= 16384:
-            return Params(block_n=8, block_k=512, warps=2, pdl=pdl)
-        block_k = covering(problem.k, 256, 1024 if problem.k <= 16384 else 4096)
-        return Params(block_n=max(1, 4096 // block_k), block_k=block_k, warps=4, pdl=pdl)
+        longest, pdl = covering(problem.k, 256, 4096), int(device.has_dependent_launch)
+        # A narrow layer has few programs, so each must keep a whole row's loads in flight.
+        if problem.n < 16 * device.sm_count:
+            return Params(block_n=max(1, 2048 // longest), block_k=longest, warps=8, pdl=pdl)
+        block_k = min(covering(cdiv(problem.k, 14), 512, 4096), longest)
+        return Params(block_n=4096 // block_k, block_k=block_k, warps=4, pdl=pdl)
+
+    def seeds(self, problem: Problem, m: int, device: Device) -> list[Params]:
+        guess = self.guess(problem, m, device)
+        return [guess, Params(guess, block_n=1, block_k=512, warps=2)]
 
     def smem_bytes(self, p: Params, problem: Problem, device: Device) -> int:
         return 4 * p["block_n"] * p["block_k"]

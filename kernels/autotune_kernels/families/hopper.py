@@ -34,9 +34,11 @@ class Hopper(ring.RingFamily):
         busy = p["teams"] == 1 or ring.tiles(p, problem, m) > device.sm_count
         return busy and super().suits(p, problem, m, device)
 
-    def guess(self, problem: Problem, m: int, device: Device) -> Params:
-        p = ring.guess(problem, m, device, largest=(128, 256))
-        return self.deepest(p | {"teams": 1, "warps": 8 if p["block_n"] > 128 else 4}, problem, m, device)
+    def seeds(self, problem: Problem, m: int, device: Device) -> list[Params]:
+        return [
+            self.deepest(p | {"teams": 1, "warps": 8 if p["block_n"] > 128 else 4}, problem, m, device)
+            for p in ring.seeds(problem, m, device, largest=(128, 256))
+        ]
 
     def smem_bytes(self, p: Params, problem: Problem, device: Device) -> int:
         return ring.smem_bytes(p, store_rows=p["block_m"])

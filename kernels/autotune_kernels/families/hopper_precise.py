@@ -35,9 +35,11 @@ class HopperPrecise(ring.RingFamily):
             return "a fold must not cut through a block"
         return super().why_illegal(p, problem, device)
 
-    def guess(self, problem: Problem, m: int, device: Device) -> Params:
-        p = ring.guess(problem, m, device, largest=(256, 128))
-        return self.deepest(p | {"teams": 1 + (p["block_m"] > 64)}, problem, m, device)
+    def seeds(self, problem: Problem, m: int, device: Device) -> list[Params]:
+        return [
+            self.deepest(p | {"teams": 1 + (p["block_m"] > 64)}, problem, m, device)
+            for p in ring.seeds(problem, m, device, largest=(256, 128))
+        ]
 
     def smem_bytes(self, p: Params, problem: Problem, device: Device) -> int:
         rows = p["block_m"] * p["fold"] + 64 * (1 + ring.has_side_panel(p))

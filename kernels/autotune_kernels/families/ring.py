@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Mapping
 
 from autotune_kernels.config import Params
@@ -51,8 +52,8 @@ def smem_bytes(p: Params, store_rows: int) -> int:
     return p["stages"] * _stage_bytes(p) + p["teams"] * output + 1024
 
 
-def guess(problem: Problem, m: int, device: Device, largest: tuple[int, int]) -> dict[str, int]:
-    """The tile whose rounds over the SMs should end soonest. Loads or math set how long one lasts."""
+def seeds(problem: Problem, m: int, device: Device, largest: tuple[int, int]) -> list[dict[str, int]]:
+    """The tiles whose rounds over the SMs should end soonest. Loads or math set how long one lasts."""
 
     def cost(tile: tuple[int, int]) -> float:
         block_m, block_n = tile
@@ -66,11 +67,19 @@ def guess(problem: Problem, m: int, device: Device, largest: tuple[int, int]) ->
         spreads = fold == 2 and count <= device.sm_count and problem.padded_k >= 2048
         return problem.padded_k % (GROUP * fold) == 0 and (m * fold <= 64 or spreads)
 
-    folds = list(filter(folding_pays, (4, 2)))
-    fold = folds[0] if folds and problem.n < 64 * device.sm_count else 1
+    folds = list(filter(folding_pays, (4, 2))) if problem.n < 64 * device.sm_count else []
     short = [(64, block_n) for block_n in (32, 64, 96, 128)]
     tall = [(128, 64), (128, 96), (128, 128), (128, 192), largest] * (m > 64)
-    block_m, block_n = (64 // fold, 64 // fold) if fold > 1 else min(short + tall, key=cost)
+    shapes = [(64 // fold, 64 // fold, fold) for fold in folds[:1]]
+    shapes += [(*tile, 1) for tile in sorted(short + tall, key=cost)]
+    return [_around(shape, problem, m, largest) for shape in shapes[: 3 if m > 64 else 2]]
+
+
+def _around(
+    shape: tuple[int, int, int], problem: Problem, m: int, largest: tuple[int, int]
+) -> dict[str, int]:
+    """The other parameters for a tile and its fold."""
+    block_m, block_n, fold = shape
     sided = has_side_panel({"block_n": block_n})
     plain_stores = fold > 1 or problem.n % 8
     long_steps = (block_m + block_n) * fold <= 128 and problem.padded_k >= 1024
@@ -81,7 +90,8 @@ def guess(problem: Problem, m: int, device: Device, largest: tuple[int, int]) ->
         "fold": fold,
         "group_m": 8,
         "store_parts": 0 if plain_stores else 2 if sided or (block_m, block_n) == largest else 1,
-        "pdl": 1 if m <= 128 else 3 if m <= 256 else 2,
+        # A staggered start crowds the quantizer, which long rows keep busy.
+        "pdl": 2 if m > 256 else 3 if m > 128 and problem.k <= 8192 else 1,
     }
 
 
@@ -116,6 +126,12 @@ class RingFamily(Family):
             and (p["store_parts"] > 0 or area <= 64 * 64 or problem.n % 8 > 0)
             and (p["store_parts"] < 2 or area >= 128 * 128 or has_side_panel(p))
         )
+
+    def guess(self, problem: Problem, m: int, device: Device) -> Params:
+        return self.seeds(problem, m, device)[0]
+
+    @abstractmethod
+    def seeds(self, problem: Problem, m: int, device: Device) -> list[Params]: ...
 
     def deepest(self, p: dict[str, int], problem: Problem, m: int, device: Device) -> Params:
         """`p` with as many stages as fit in shared memory, up to 8. Idle ones crowd the next kernel."""

@@ -37,6 +37,10 @@ class Family(ABC):
     def guess(self, problem: Problem, m: int, device: Device) -> Params:
         """Where the search starts, and what runs untuned."""
 
+    def seeds(self, problem: Problem, m: int, device: Device) -> list[Params]:
+        """The guess, and any rivals to it that single steps from it would not reach."""
+        return [self.guess(problem, m, device)]
+
     def smem_bytes(self, p: Params, problem: Problem, device: Device) -> int:
         """At least the shared memory that the compiled kernel asks for."""
         return 0
