@@ -14,6 +14,7 @@ from autotune.tuner.gpu_bench import GpuBench
 from autotune_kernels.config import BF16
 from autotune_kernels.problem import Problem
 from rig import needs_gpu, runnable
+from tuner.ray_cluster import local_cluster
 
 pytestmark = needs_gpu
 
@@ -26,6 +27,24 @@ def test_a_run_stores_winners_that_lookup_and_bench_then_use():
     [cell] = json.loads(result.stdout)["cells"]
     assert cell["choice"]["source"] == "tuned"
     assert min(cell["time_us"], cell["rivals_us"]["bf16"], cell["rivals_us"]["scaled_mm"]) > 0
+
+
+def test_a_ray_worker_measures_on_its_gpu(tmp_path):
+    pytest.importorskip("ray")
+    with local_cluster(tmp_path, gpus=1) as address:
+        summary = autotune.tune(shapes=[(2048, 4096)], m=[16], trials=4, ray=address, progress=False)
+    assert (summary.tuned, summary.measured, summary.failures) == (1, 4, {})
+    assert autotune.lookup(16, 2048, 4096).source == "tuned"
+
+
+@pytest.mark.filterwarnings("ignore::autotune.AutotuneWarning")
+def test_recorded_traffic_is_tuned(tmp_path):
+    layer = torch.nn.Linear(4096, 2048, bias=False, device="cuda", dtype=torch.bfloat16)
+    with autotune.record(tmp_path / "traffic.json"):
+        layer(layer.weight[:16])
+    summary = autotune.tune(traffic=tmp_path / "traffic.json", trials=4, progress=False)
+    assert (summary.tuned, summary.measured, summary.failures) == (1, 4, {})
+    assert autotune.lookup(16, 2048, 4096).source == "tuned"
 
 
 @pytest.mark.parametrize("mode", ["graph", "eager"])

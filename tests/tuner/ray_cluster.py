@@ -12,14 +12,15 @@ import pytest
 # It waits on its standard input, and so ends with the tests however they do.
 _HEAD = """
 import sys, ray
-context = ray.init("local", num_cpus=3, num_gpus=0, include_dashboard=False, object_store_memory=80 << 20)
+resources = {"num_cpus": 3, "num_gpus": int(sys.argv[1]), "object_store_memory": 80 << 20}
+context = ray.init("local", include_dashboard=False, **resources)
 print(context.address_info["gcs_address"], flush=True)
 sys.stdin.read()
 """
 
 
 @contextmanager
-def local_cluster(home):
+def local_cluster(home, gpus=0):
     """Gives its address."""
     # Even with usage reports off, Ray asks the clouds' metadata services where it is, unless this file says.
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
@@ -32,7 +33,7 @@ def local_cluster(home):
         env |= dict.fromkeys(("http_proxy", "https_proxy"), f"http://127.0.0.1:{proxy.getsockname()[1]}")
         env |= {"no_proxy": "127.0.0.1", "HOME": str(home), "PYTHONPATH": os.pathsep.join(sys.path)}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        with subprocess.Popen([sys.executable, "-c", _HEAD], env=env, text=True, **pipes) as head:
+        with subprocess.Popen([sys.executable, "-c", _HEAD, str(gpus)], env=env, text=True, **pipes) as head:
             address = head.stdout.readline().strip()
             assert address.startswith("127.0.0.1:")
             patch.setenv("HOME", str(home))  # where the cluster has put its access token
