@@ -28,6 +28,8 @@ _FIELDS = {
 }
 _IF_ABSENT = {"warps": 4, "stages": 3, "split_k": 1, "swap": 0}
 _USUAL_GROUP = 32
+# SGLang compiles split-K's reduction anew for each M, which at a prompt's sizes would stall requests.
+_LAST_SPLIT_M = 128
 _SIDES = (16, 32, 64, 128, 256)
 _TILES = {"block_m": _SIDES, "block_n": _SIDES}
 _LAUNCH = {"stages": (2, 3, 4, 5, 6, 8), "warps": (2, 4, 8)}
@@ -89,6 +91,7 @@ class EngineFamily(Family):
             and (columns >= 64 or tiles <= 8 * device.sm_count)
             and (p.get("group_m", _USUAL_GROUP) == _USUAL_GROUP or cdiv(m, rows) > 4)
             and (split == 1 or (tiles * split <= 8 * device.sm_count and 2 * split * GROUP <= problem.k))
+            and (split == 1 or m <= _LAST_SPLIT_M)
             and (not p.get("swap") or (rows <= 64 <= columns and m <= 256))
         )
 

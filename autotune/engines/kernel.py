@@ -9,6 +9,7 @@ from __future__ import annotations
 import ast
 import importlib
 import logging
+import os
 import sys
 from collections.abc import Callable
 from functools import cached_property, partial
@@ -95,6 +96,8 @@ class EngineKernel:
     @cached_property
     def cutlass(self) -> Any:
         """SGLang's default for channelwise layers. It is compiled code, so the engine is imported for it."""
+        # Unless this is set, the import moves Triton's cache away from where the other processes compile.
+        os.environ.setdefault("TRITON_CACHE_DIR", triton.knobs.cache.dir)
         return importlib.import_module("sglang.kernels.ops.gemm").fp8_scaled_mm
 
 

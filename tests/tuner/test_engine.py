@@ -9,11 +9,13 @@ import autotune
 import stand_in_engine as engine
 from autotune._errors import AutotuneError, AutotuneWarning, InputError
 from autotune._records import config_of
+from autotune.engines.families import ENGINE_FAMILIES, engine_space
 from autotune.engines.installed import installed
 from autotune.engines.winners import is_stale
 from autotune.tuner.bench import Outcome
 from autotune.tuner.engine.bench import EngineBench
 from autotune_db.store import Store
+from autotune_kernels.device import SHORT_NAMES
 from autotune_kernels.problem import Problem, cdiv
 from fake_bench import plain_cost
 from stand_in_engine import VLLM, row
@@ -130,6 +132,14 @@ def test_sglang_on_two_gpus_within_a_budget(monkeypatch, tmp_path, db, recipe, s
     assert all(bench.measured for bench in benches)
     tried = [config.params for bench in benches for *_, config in bench.measured]
     assert any(p.get("swap") and p["split_k"] > 1 for p in tried) == (recipe is None)
+
+
+@pytest.mark.parametrize("m", [128, 256])
+def test_sglang_splits_k_only_at_a_decode_step_s_sizes(m):
+    space = engine_space(
+        ENGINE_FAMILIES["sglang-blockwise"], Problem(576, 7168, "blockwise"), m, SHORT_NAMES["h100"]
+    )
+    assert any(config.params["split_k"] > 1 for config in space) == (m == 128)
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from autotune.engines.kernel import EngineKernel, Operand, input_operand, meta_o
 from autotune.tuner.check import Expected
 from autotune.tuner.stopwatch import Stopwatch, random_rows
 from autotune.tuner.timing import Call, Timer
+from autotune.tuner.worker import describe
 from autotune_kernels.config import Config
 from autotune_kernels.device import Device
 from autotune_kernels.problem import Problem
@@ -63,7 +64,7 @@ class EngineStopwatch(Stopwatch):
     make_layer = _EngineLayer
 
     def rehearse(self, name: str, device: Device) -> None:
-        """Raises if the engine's launcher needs something that we do not give it. Nothing is launched."""
+        """Raises if the engine's launcher needs something that we do not give it. No row is compiled."""
         family = ENGINE_FAMILIES[name]
         problem = Problem(256, 1024, family.format.recipe)
         kernel = EngineKernel(installed(family), device, lambda *arguments, **keywords: None)
@@ -71,5 +72,8 @@ class EngineStopwatch(Stopwatch):
             kernel(family.row(config.params), *meta_operands(problem, 16))
         if problem.blockwise:
             kernel(None, *meta_operands(problem, 16))
-        elif not callable(kernel.cutlass):
-            raise TypeError("its CUTLASS kernel cannot be called")
+            return
+        try:
+            _EngineLayer(problem).call(family.default, 16, device)(0)
+        except Exception as error:  # it is the engine's own compiled code
+            raise RuntimeError(f"CUTLASS, the baseline, failed: {describe(error)}") from None
