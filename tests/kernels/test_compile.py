@@ -125,10 +125,11 @@ def test_producers_load_sixteen_bytes_at_a_time(target, scaling, producer):
 def test_a_kernel_s_cache_key_does_not_depend_on_which_came_before():
     program = """
 import sys, importlib
-for name in sys.argv[1:]:
-    print(name, getattr(importlib.import_module("autotune_kernels.gpu." + name), name).cache_key)
+for module, name in (word.split(".") for word in sys.argv[1:]):
+    print(name, getattr(importlib.import_module("autotune_kernels.gpu." + module), name).cache_key)
 """
-    names = [name for name in FAMILIES if name != "scaled_mm"]
+    names = [f"{name}.{name}" for name in FAMILIES if name != "scaled_mm"]
+    names += ["quantize.quantize_rows", "producers.silu_mul_quantize", "producers.rms_norm_quantize"]
     forwards, backwards = (
         subprocess.check_output([sys.executable, "-c", program, *order], text=True).splitlines()
         for order in (names, names[::-1])
