@@ -36,6 +36,10 @@ def shipped_gpus() -> dict[str, Gpu]:
     return {name: gpu for gpu, name in _GPU_NAMES.items() if _paths(gpu)}
 
 
+def shipped_models(gpu: Gpu) -> list[str]:
+    return sorted({path.name.removesuffix(SUFFIX).split(".", 2)[2] for path in _paths(gpu)})
+
+
 def shipped_winners(gpu: Gpu, on_fault: OnFault) -> list[Winner]:
     layers: dict[Layer, dict[Path, list[Winner]]] = defaultdict(lambda: defaultdict(list))
     for path in _paths(gpu):

@@ -8,8 +8,8 @@ import click
 
 from autotune._errors import AutotuneError
 from autotune.cli import options
-from autotune.cli.database import select
 from autotune.cli.output import note, say, warn
+from autotune.cli.selection import select
 from autotune.report.words import counted
 from autotune_db.location import is_address
 
@@ -27,6 +27,7 @@ from autotune_db.location import is_address
 )
 @options.only_gpu
 @options.layers
+@options.recipe("all")
 @options.db
 def export(
     out: str,
@@ -36,13 +37,14 @@ def export(
     shapes: str | None,
     tp: tuple[int, ...],
     layout: str | None,
+    recipe: str | None,
     db: str | None,
 ) -> None:
     """Write the database's winners to a JSON table, or to an engine's tables.
 
-    `autotune import` reads the table, and lookup serves from it when AUTOTUNE_TABLE names it. --gpu,
-    --model and --shapes narrow it, and --gpu adds shipped winners as in `autotune show`. A file that is not
-    a table is never overwritten. An engine's tables come from `autotune run --engine`.
+    `autotune import` reads the table, and lookup serves from it when AUTOTUNE_TABLE names it. The flags
+    narrow it, and --gpu adds shipped winners as in `autotune show`. A file that is not a table is
+    never overwritten. An engine's tables come from `autotune run --engine`.
 
     \b
     Examples:
@@ -59,7 +61,7 @@ def export(
         raise click.BadParameter(f"{out!r} is a directory.", param_hint="--out")
     if not out:
         raise click.BadParameter("it is empty.", param_hint="--out")
-    selection = select(db, gpu, model, shapes, tp, layout)
+    selection = select(db, gpu, model, shapes, tp, layout, recipe)
     winners = selection.merged()
     # An empty table would replace a good one, and leave the servers that read it untuned.
     if not winners:

@@ -60,13 +60,15 @@ layers = _together(
 )
 
 
+def recipe(default: str) -> Callable[[Command], Command]:
+    return click.option(
+        "--recipe", type=click.Choice(RECIPES), help=f"How FP8 values are scaled.  [default: {default}]"
+    )
+
+
 def numerics(default_recipe: str) -> Callable[[Command], Command]:
     return _together(
-        click.option(
-            "--recipe",
-            type=click.Choice(RECIPES),
-            help=f"How FP8 values are scaled.  [default: {default_recipe}]",
-        ),
+        recipe(default_recipe),
         click.option("--precise", is_flag=True, help="Accumulate in full FP32 precision."),
         click.option("--static", is_flag=True, help="Use a fixed activation scale (tensorwise only)."),
     )

@@ -8,8 +8,8 @@ import click
 
 from autotune._errors import AutotuneError
 from autotune.cli import options
-from autotune.cli.database import select, shipped_for
 from autotune.cli.output import say, warn
+from autotune.cli.selection import select, shipped_for
 from autotune.report.words import counted, recipe_of
 from autotune_db.location import is_address
 

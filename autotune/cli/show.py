@@ -5,13 +5,14 @@ from __future__ import annotations
 import click
 
 from autotune.cli import options
-from autotune.cli.database import select
 from autotune.cli.output import note, print_json, winner_json
+from autotune.cli.selection import select
 
 
 @click.command()
 @options.only_gpu
 @options.layers
+@options.recipe("all")
 @options.db
 @options.as_json
 def show(
@@ -20,19 +21,20 @@ def show(
     shapes: str | None,
     tp: tuple[int, ...],
     layout: str | None,
+    recipe: str | None,
     db: str | None,
     as_json: bool,
 ) -> None:
     """Print the winners in the database.
 
-    --gpu, --model and --shapes narrow the list. --gpu also adds the tables that are shipped for that GPU,
-    where yours do not replace them. Stale, shipped and replayed winners are marked.
+    The flags narrow the list. --gpu also adds the tables that are shipped for that GPU, where yours
+    do not replace them. Stale, shipped and replayed winners are marked.
 
     \b
     Example:
-      autotune show --gpu h100 --model llama-8b
+      autotune show --gpu h100 --model llama-8b --recipe rowwise
     """
-    selection = select(db, gpu, model, shapes, tp, layout)
+    selection = select(db, gpu, model, shapes, tp, layout, recipe)
     winners = selection.merged()
     if not winners:
         note(f"Nothing to show: {selection.if_empty}{selection.hint}.")

@@ -12,8 +12,9 @@ import click
 from autotune._errors import AutotuneError
 from autotune._records import as_gpu, bucket_of, is_stale, serving
 from autotune.cli import options
-from autotune.cli.database import locate, select
+from autotune.cli.database import locate
 from autotune.cli.output import note, print_json, say, winner_json
+from autotune.cli.selection import select
 from autotune.report.words import counted, recipe_of
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from autotune._shipped import shipped_gpus, shipped_winners
+from autotune._shipped import shipped_gpus, shipped_models, shipped_winners
 from autotune.doctor.findings import Finding
 from autotune.report.words import counted, tritons_of
 from autotune_db.location import database_location, is_address
@@ -78,7 +78,7 @@ def check_shipped() -> tuple[list[Winner], list[Finding]]:
     for gpu in shipped_gpus().values():
         if found := shipped_winners(gpu, faults.append):
             message = f"{counted(len(found), 'winner')} shipped for {gpu.name}, from {tritons_of(found)}"
-            findings.append(Finding("database", "ok", message))
+            findings.append(Finding("database", "ok", f"{message}: {', '.join(shipped_models(gpu))}"))
             winners += found
     findings += [Finding("database", "problem", str(fault), "reinstall fp8-autotune") for fault in faults]
     return winners, findings

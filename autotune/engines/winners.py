@@ -21,6 +21,12 @@ def family_of(winner: Winner) -> EngineFamily | None:
     return ENGINE_FAMILIES.get(winner.layer.recipe)
 
 
+def recipe_served(winner: Winner) -> str:
+    """The recipe that a user would name, for any winner."""
+    family = family_of(winner)
+    return family.format.recipe if family else winner.layer.recipe
+
+
 def engine_layer(family: EngineFamily, n: int, k: int) -> Layer:
     return Layer(n, k, family.name, precise=family.format.blockwise, static=False)
 

@@ -17,6 +17,7 @@ from autotune.report.coverage import gain, time_us
 from autotune.report.terminal import NOTHING, Column, heading, microseconds, speed_up, styled, table
 from autotune.report.words import counted, recipe_of, tritons_of
 from autotune_db.records import Winner, slot
+from autotune_kernels.problem import RECIPES
 
 _LEGEND = (
     "Choice is bf16 or an FP8 kernel, timed as a whole layer in a CUDA graph at the\n"
@@ -35,7 +36,7 @@ def winners_report(
 ) -> str:
     """`shapes`, where known, give the layers their names and their order. `traffic` weights the totals."""
     sections = defaultdict(list)
-    for winner in sorted(winners, key=lambda w: (bool(family_of(w)), ORIGINS.index(source_of(w)), slot(w))):
+    for winner in sorted(winners, key=_place):
         sections[winner.gpu, recipe_of(winner.layer), source_of(winner)].append(winner)
     blocks = []
     for (gpu, recipe, source), found in sections.items():
@@ -49,6 +50,12 @@ def winners_report(
     legend = [*dict.fromkeys(_ENGINE_LEGEND if family_of(w) else _LEGEND for w in winners)]
     legend += [*[_EAGER] * _has_eager(winners), *[_STALE] * any(map(is_stale, winners))]
     return "\n\n".join([*blocks, "\n".join(legend)])
+
+
+def _place(winner: Winner) -> tuple[object, ...]:
+    """Ours before an engine's, measured before shipped and replayed, and the usual recipe first."""
+    usual = winner.layer.recipe == RECIPES[0]
+    return bool(family_of(winner)), ORIGINS.index(source_of(winner)), winner.gpu.name, not usual, slot(winner)
 
 
 def _has_eager(winners: Sequence[Winner]) -> bool:

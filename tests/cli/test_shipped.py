@@ -59,6 +59,23 @@ def test_with_no_gpu_named_they_are_left_out_and_the_message_says_how_to_get_the
     assert read_table(Path("t.json")) == [winner(5.0)]
 
 
+def test_a_recipe_narrows_them_and_the_usual_one_comes_first(cli):
+    for recipe in ("blockwise", "rowwise"):
+        ship(*whole(recipe=recipe))
+    shown = cli("show --gpu h100").stdout
+    assert shown.index("rowwise") < shown.index("blockwise")
+    assert "rowwise" not in cli("show --gpu h100 --recipe blockwise").stdout
+    cli("export --out t.json --gpu h100 --recipe rowwise")
+    assert read_table(Path("t.json")) == whole()
+
+
+def test_the_models_are_named_where_a_user_looks_for_another(cli):
+    for model in ("qwen2.5-7b", "llama-70b-tp4"):
+        ship(*whole(), model=model)
+    assert "(llama-70b-tp4, qwen2.5-7b)" in cli("show --gpu h100 --model llama-70b").stderr
+    assert ": llama-70b-tp4, qwen2.5-7b" in cli("doctor --gpu h100").stdout
+
+
 def test_an_export_of_both_answers_as_lookup_did(cli, monkeypatch):
     ship(*whole(21.0), winner(22.0, (513, 768)), winner(23.0, (1025, 1536)))
     store(winner(31.0, (513, 1024)), winner(32.0, (65, 100)), winner(33.0, (9, 16), provenance=REPLAYED))

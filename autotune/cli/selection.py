@@ -1,0 +1,106 @@
+"""The winners that a command's flags ask for: the database's, and the package's."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import TYPE_CHECKING, NamedTuple
+
+from autotune._errors import InputError
+from autotune.cli.database import locate_to_read, stored_winners
+from autotune.cli.options import named_workload, names_layers
+from autotune.cli.output import warn
+from autotune_db.records import Gpu, Winner, slot
+
+if TYPE_CHECKING:
+    from autotune.models.workload import Shape
+
+
+class Selection(NamedTuple):
+    winners: list[Winner]
+    """The database's."""
+    shapes: tuple[Shape, ...]
+    if_empty: str
+    """What to tell the user if there are no winners."""
+    shipped: list[Winner]
+    """The package's, if a GPU was named."""
+    hint: str
+    """To follow `if_empty`, in a command that has --gpu."""
+
+    def merged(self) -> list[Winner]:
+        """Both, less each shipped winner that would outrank a user's if they were in one table."""
+        from autotune._records import bucket_of
+
+        own = defaultdict(list)
+        for winner in self.winners if self.shipped else ():
+            if not winner.provenance.replayed:
+                own[winner.gpu, winner.layer, winner.mode].append(bucket_of(winner))
+
+        def gives_way(winner: Winner) -> bool:
+            bucket, rivals = bucket_of(winner), own[winner.gpu, winner.layer, winner.mode]
+            return any(bucket.overlaps(rival) and bucket.precedence <= rival.precedence for rival in rivals)
+
+        kept = [winner for winner in self.shipped if not gives_way(winner)]
+        return sorted(self.winners + kept, key=slot) if kept else self.winners
+
+
+def select(
+    db: str | None,
+    gpu: str | None,
+    model: str | None,
+    shapes: str | None,
+    tp: tuple[int, ...],
+    layout: str | None,
+    recipe: str | None = None,
+) -> Selection:
+    """The current winners that pass the filters, in slot order."""
+    from autotune._shipped import shipped_gpus, shipped_models
+    from autotune.engines.winners import recipe_served
+
+    wanted: tuple[Shape, ...] = ()
+    if names_layers(model, shapes, tp, layout):
+        wanted = named_workload(model, shapes, tp, layout).shapes
+    location = locate_to_read(db)
+    stored = sorted(stored_winners(location), key=slot)
+    named = None if gpu is None else _gpu_named(gpu, stored)
+    winners = [winner for winner in stored if named in (None, winner.gpu)]
+    shipped = shipped_for(named) if named else []
+    if named and shipped:
+        models = ", ".join(shipped_models(named))
+        if_empty = f"no winner in {location} or in the shipped tables ({models}) passes the filters"
+    elif stored:
+        if_empty = f"no winner in {location} passes the filters"
+    else:
+        if_empty = f"{location} holds no winners yet; add some with `autotune run`"
+    names = " or ".join(shipped_gpus())
+    hint = f". For the shipped tables, add --gpu {names}" if names and gpu is None else ""
+    sizes = {(shape.n, shape.k) for shape in wanted}
+
+    def passes(winner: Winner) -> bool:
+        layer = winner.layer
+        return (not sizes or (layer.n, layer.k) in sizes) and recipe in (None, recipe_served(winner))
+
+    return Selection([*filter(passes, winners)], wanted, if_empty, [*filter(passes, shipped)], hint)
+
+
+def shipped_for(gpu: Gpu) -> list[Winner]:
+    from autotune._shipped import shipped_winners
+
+    return shipped_winners(gpu, lambda error: warn(f"{error}; going on without it"))
+
+
+def _gpu_named(name: str, winners: list[Winner]) -> Gpu | None:
+    """None if it is unknown and there are no winners anyway."""
+    from autotune._records import as_gpu
+    from autotune._shipped import shipped_gpus
+    from autotune._sources import find_device
+
+    stored = {winner.gpu for winner in winners}
+    if device := find_device(name, stored):
+        return as_gpu(device)
+    known = {
+        "the database has": sorted({repr(gpu.name) for gpu in stored}),
+        "tables are shipped for": list(shipped_gpus()),
+    }
+    if choices := [f"{where} {', '.join(names)}" for where, names in known.items() if names]:
+        raise InputError(f"no GPU is named {name!r}; {'; '.join(choices)}")
+    return None
