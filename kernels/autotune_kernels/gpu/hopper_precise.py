@@ -1,10 +1,12 @@
 """Device code of the `hopper_precise` family.
 
 Each GROUP of K is multiplied on its own and then added to FP32 sums, times its block scales if it has any.
-The tensor cores would idle during that addition, so two teams of four warps split a tile's rows and run
-out of step with each other. A team works through its rows in one or two slabs of 64.
+The tensor cores would idle during that addition, so two teams of four warps split a tile's rows and take
+turns at them. A team works through its rows in one or two slabs of 64.
 """
 
+import triton
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
@@ -33,6 +35,22 @@ from autotune_kernels.gpu.ring import (
 from autotune_kernels.problem import Problem
 
 SLAB = gl.constexpr(64)
+
+
+@triton.jit
+def take_turn(TEAM: tl.constexpr, NOW: tl.constexpr) -> None:
+    """Waits on a named barrier of the team's own. Triton numbers its barriers from 0, one for a partition."""
+    if NOW:
+        WAIT: tl.constexpr = "bar.sync 9, 256; // $0" if TEAM else "bar.sync 8, 256; // $0"
+        tl.inline_asm_elementwise(WAIT, "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
+def pass_turn(TEAM: tl.constexpr, NOW: tl.constexpr) -> None:
+    """Lets the other team queue its products behind those that this one has started."""
+    if NOW:
+        ARRIVE: tl.constexpr = "bar.arrive 8, 256; // $0" if TEAM else "bar.arrive 9, 256; // $0"
+        tl.inline_asm_elementwise(ARRIVE, "=r", [], tl.int32, False, 1)
 
 
 @gluon.jit
@@ -112,9 +130,14 @@ def compute_tiles(
     BLOCKWISE: gl.constexpr = len(scales) > 0
     MMA: gl.constexpr = mma_layout(4, COLUMNS)
     OTHER_MMA: gl.constexpr = mma_layout(4, OTHER_COLUMNS)
+    # A team has only the other's turn in which to add up, so it frees the last stage and awaits the next
+    # while its own products run. That holds one more stage, which a ring of three cannot spare.
+    OVERLAP: gl.constexpr = TEAMS == 2 and x_stages.shape[0] > 3
     staging = make_staging(output[0], STORE_PARTS)
 
     await_previous_kernel(PDL)
+    pass_turn(TEAM, TEAM == 1)
+    last_stage = 0
     stage = 0
     phase = 0
     for tile in range(gl.program_id(0), walk[0] * walk[1], gl.num_programs(0)):
@@ -123,33 +146,53 @@ def compute_tiles(
             (SLAB, OTHER_COLUMNS), gl.float32, OTHER_MMA
         )  # the second slab's, or the side panel's
         product = gl.zeros((SLAB, COLUMNS), gl.float32, MMA)
-        for _step in range(walk[3]):
+        if OVERLAP:
             mbarrier.wait(full.index(stage), phase)
+        for step in range(walk[3]):
+            if not OVERLAP:
+                mbarrier.wait(full.index(stage), phase)
+            next_stage, next_phase = advance(stage, phase, x_stages.shape[0])
+            take_turn(TEAM, TEAMS == 2)
             pending = start_product(ring, stage, ROW, 0, 0, product)
-            scale = block_scale(scales, stage * PARTS, ROW, 0, MMA)
             if PARTS == 2 or SIDE:
                 # The second half of K, or the side panel, runs while the first product is added.
                 spare = gl.zeros((SLAB, OTHER_COLUMNS), gl.float32, OTHER_MMA)
                 second = start_product(ring, stage, ROW, PARTS - 1, len(panels) - 1, spare)
-                second_scale = block_scale(scales, stage * PARTS + PARTS - 1, ROW, len(panels) - 1, OTHER_MMA)
-                sums += warpgroup_mma_wait(1, deps=(pending,)) * scale
-                last = warpgroup_mma_wait(0, deps=(second,))
+            pass_turn(TEAM, TEAMS == 2)
+            scale = block_scale(scales, stage * PARTS, ROW, 0, MMA)
+            if PARTS == 2 or SIDE:
+                last_scale = block_scale(scales, stage * PARTS + PARTS - 1, ROW, len(panels) - 1, OTHER_MMA)
             elif SLABS == 2:
-                second_scale = block_scale(scales, stage, ROW + SLAB, 0, MMA)
+                last_scale = block_scale(scales, stage, ROW + SLAB, 0, MMA)
+            else:
+                last_scale = scale
+            if OVERLAP:
+                mbarrier.arrive(empty.index(last_stage), pred=step > 0)
+
+            if PARTS == 2 or SIDE:
+                sums += warpgroup_mma_wait(1, deps=(pending,)) * scale
+                pending = second
+            elif SLABS == 2:
                 product = warpgroup_mma_wait(0, deps=(pending,))
                 # This wait pins the addition here. Moved past the next product's start, it would spill.
                 sums = warpgroup_mma_wait(0, deps=(sums + product * scale,))
-                product = warpgroup_mma_wait(0, deps=(start_product(ring, stage, ROW + SLAB, 0, 0, product),))
-                last = product
-            else:
-                product = warpgroup_mma_wait(0, deps=(pending,))
-                last, second_scale = product, scale
-            mbarrier.arrive(empty.index(stage))
+                take_turn(TEAM, TEAMS == 2)
+                pending = start_product(ring, stage, ROW + SLAB, 0, 0, product)
+                pass_turn(TEAM, TEAMS == 2)
+            if OVERLAP:
+                mbarrier.wait(full.index(next_stage), next_phase, pred=step < walk[3] - 1)
+            last = warpgroup_mma_wait(0, deps=(pending,))
+            if PARTS == 1 and not SIDE:
+                product = last
+            if not OVERLAP:
+                mbarrier.arrive(empty.index(stage))
             if SLABS == 2 or SIDE:
-                other += last * second_scale
+                other += last * last_scale
             else:
-                sums += last * second_scale
-            stage, phase = advance(stage, phase, x_stages.shape[0])
+                sums += last * last_scale
+            last_stage, stage, phase = stage, next_stage, next_phase
+        if OVERLAP:
+            mbarrier.arrive(empty.index(last_stage))
 
         m, starts = locate_panels(tile, ring, walk, FOLD)
         finish_slab(sums, m + ROW, starts[0], work, bias_ptr, staging, BLOCKWISE, FOLD, STORE_PARTS)
@@ -159,6 +202,7 @@ def compute_tiles(
             )
         elif SIDE:
             finish_slab(other, m + ROW, starts[1], work, bias_ptr, staging, BLOCKWISE, FOLD, STORE_PARTS // 2)
+    take_turn(TEAM, TEAMS == 2 and TEAM == 0)  # the other team's last
     drain(staging, STORE_PARTS)
 
 
