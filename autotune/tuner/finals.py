@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from autotune._buckets import Bucket
 from autotune.tuner.bench import Bench, Outcome, times
-from autotune.tuner.space import Kind, kind_of
+from autotune.tuner.space import kind_of
 from autotune_db.records import Mode
 from autotune_kernels.config import BF16, Config
 from autotune_kernels.families import FAMILIES
@@ -23,6 +23,8 @@ _CLEAR_GAIN = 1.1
 _KEPT_SHARE = 0.8
 # The most that one kind of config costs the host beyond another.
 _HOST_SPREAD_US = 100
+# How much slower a search's time can be for having been taken on a throttled card.
+_THROTTLE_SPREAD = 1.15
 
 
 class NoVerdict(Exception):
@@ -56,19 +58,24 @@ class Verdict:
 
 def finalists(searched: Mapping[Config, float], problem: Problem, mode: Mode) -> list[Config]:
     """From the search's times, fastest first. The best portable config always runs, to be the runner-up."""
+    least_us = min(searched.values(), default=0.0)
     if mode == "graph":
-        # A throttled card can favour another tile than the search's cool one did.
-        tiles: dict[object, Config] = {}
-        for config in searched:
-            tiles.setdefault((config.kernel, *map(config.params.get, ("block_m", "block_n"))), config)
-        field = list(dict.fromkeys([*list(searched)[:2], *tiles.values(), *searched]))[:_LEADERS]
+        # A throttled card can favour another tile or family than the search's cool one did.
+        tiles = _best_of_each(searched, lambda c: (c.kernel, *map(c.params.get, ("block_m", "block_n"))))
+        field = list(dict.fromkeys([*list(searched)[:2], *tiles, *searched]))[:_LEADERS]
+        near = (config for config, time_us in searched.items() if time_us <= least_us * _THROTTLE_SPREAD)
+        field += _best_of_each(near, lambda config: config.kernel)
     else:
-        best: dict[Kind, Config] = {}
-        for config, time_us in searched.items():
-            if time_us <= min(searched.values()) + _HOST_SPREAD_US:
-                best.setdefault(kind_of(config, problem), config)
-        field = list(best.values())
+        near = (config for config, time_us in searched.items() if time_us <= least_us + _HOST_SPREAD_US)
+        field = _best_of_each(near, lambda config: kind_of(config, problem))
     return list(dict.fromkeys(field + _portable(searched)[:1]))
+
+
+def _best_of_each(fastest_first: Iterable[Config], group_of: Callable[[Config], object]) -> list[Config]:
+    best: dict[object, Config] = {}
+    for config in fastest_first:
+        best.setdefault(group_of(config), config)
+    return list(best.values())
 
 
 def race_across(

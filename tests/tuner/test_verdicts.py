@@ -136,3 +136,10 @@ def test_the_finals_have_other_tiles_than_the_leader_s():
     order = [hopper(128, 6), hopper(128, 5), hopper(128, 4), hopper(128, 3), hopper(256, 4), hopper(256, 3)]
     field = finalists({config: 10.0 + rank for rank, config in enumerate(order)}, PROBLEM, "graph")
     assert field == [order[0], order[1], order[4], order[2]]
+
+
+@pytest.mark.parametrize(("time_us", "runs"), [(110.0, True), (130.0, False)])
+def test_a_family_that_is_close_behind_runs_in_the_finals(time_us, runs):
+    searched = {Config.of("tiled", block_m=128, block_n=16 << i): 100.0 + i for i in range(5)}
+    cublas = Config.of("scaled_mm", pdl=0, per_tensor=0)
+    assert (cublas in finalists(searched | {cublas: time_us}, PROBLEM, "graph")) == runs
