@@ -12,8 +12,9 @@ from autotune._errors import InputError
 _NUMBER = r"([0-9]+(?:\.[0-9]+)?)"
 _DURATION = re.compile(rf"(?:{_NUMBER} ?h ?)?(?:{_NUMBER} ?m(?:in)? ?)?(?:{_NUMBER} ?s)?|{_NUMBER}")
 _MAX_S = 30 * 24 * 3600
-# Searches end this share of the budget early, and their finals are cut off as much after it.
-_GRACE = 0.05
+# Searches end early by this share of the budget, up to this long, to leave time for their finals.
+_FINALS_SHARE = 0.1
+_FINALS_S = 30
 
 
 def seconds_of(budget: str | float) -> float:
@@ -44,9 +45,11 @@ class Clock:
     @property
     def is_up(self) -> bool:
         """Whether to start nothing new, and only to decide among what has been measured."""
-        return self.budget_s is not None and self.elapsed_s >= (1 - _GRACE) * self.budget_s
+        if self.budget_s is None:
+            return False
+        return self.elapsed_s >= self.budget_s - min(_FINALS_SHARE * self.budget_s, _FINALS_S)
 
     @property
     def is_over(self) -> bool:
-        """Whether to abandon even that."""
-        return self.budget_s is not None and self.elapsed_s >= (1 + _GRACE) * self.budget_s
+        """Whether to abandon even that. Stopping the workers still takes a second or two."""
+        return self.budget_s is not None and self.elapsed_s >= self.budget_s

@@ -57,6 +57,16 @@ def test_any_text_is_a_finite_time_or_a_clear_error(text):
         assert repr(text) in str(error)
 
 
+@pytest.mark.parametrize(("budget_s", "up_s"), [(30, 27), (3600, 3570)])
+def test_the_finals_are_left_time_inside_the_budget(budget_s, up_s):
+    now = [0]
+    clock = Clock(budget_s, now=lambda: now[0])
+    states = []
+    for now[0] in (up_s - 0.1, up_s, budget_s):
+        states.append((clock.is_up, clock.is_over))
+    assert states == [(False, False), (True, False), (True, True)]
+
+
 def test_a_budget_is_spent_but_not_overspent(db):
     run, bench, elapsed_s, winners = run_for(700, db)
     assert 0.9 * 700 <= elapsed_s <= 1.1 * 700
