@@ -13,6 +13,7 @@ from autotune._buckets import EDGES, buckets
 from autotune.models.workload import Shape
 from autotune.report.coverage import Coverage, Setting, time_us, winner_at
 from autotune.report.html.hardware import PEAKS
+from autotune.report.html.speed_map import _shaded
 from autotune.report.html.study import studies
 from autotune.report.html.subject import Subject, subjects
 from autotune.report.html.verdict import caveats, verdict
@@ -206,3 +207,9 @@ def test_a_failure_leaves_the_earlier_report(cli, monkeypatch):
     monkeypatch.setattr(os, "fsync", full)
     assert "No space left" in cli("report --out r.html --shapes 4096x14336", exit_code=1).stderr
     assert {path.name: path.read_bytes() for path in Path().iterdir()} == {"r.html": before}
+
+
+def test_a_greater_speed_up_is_never_a_paler_cell():
+    reds = [int(_shaded(speed_up, False, "{}").fill[1:3], 16) for speed_up in (0.9, 1.0, 1.5, 2.1, 2.2, 4.0)]
+    assert reds == sorted(reds, reverse=True)
+    assert reds[0] > reds[-1]

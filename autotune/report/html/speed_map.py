@@ -82,7 +82,7 @@ def _cell(span: Span) -> _Cell:
 def _shaded(speed_up: float, falls_back: bool, form: str) -> _Cell:
     if falls_back:
         return _Cell(form.format("BF16"), _FALLBACK, "#7a3c05")
-    depth = min(max(math.log2(speed_up) / 1.1, 0), 1)
+    depth = min(max(math.log2(speed_up) / 1.1, 0.0), 1.0)  # a colour map takes an int for an index
     return _Cell(form.format(f"{speed_up:.2f}"), to_hex(_SHADES(depth)))
 
 
