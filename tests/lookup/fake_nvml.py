@@ -27,6 +27,7 @@ def install(monkeypatch, *handles):
     calls = {
         "nvmlInit": lambda: first(cards, pynvml.NVML_ERROR_LIBRARY_NOT_FOUND),
         "nvmlShutdown": lambda: None,
+        "nvmlSystemGetDriverVersion": lambda: "580.0",
         "nvmlDeviceGetCount": lambda: len(cards),
         "nvmlDeviceGetHandleByIndex": lambda index: first(cards[index:], missing),
         "nvmlDeviceGetHandleByUUID": lambda uuid: first([h for h in handles if h.uuid == uuid], missing),

@@ -1,0 +1,50 @@
+"""The package's own tables, as a user with no GPU and no database meets them."""
+
+import pytest
+from click.testing import CliRunner
+
+import autotune
+from autotune._shipped import SWITCH
+from autotune.cli.main import main
+from autotune.models.workload import workload
+
+TABLES = [
+    ("h100", "rowwise", "llama-8b", 1),
+    ("h100", "tensorwise", "llama-8b", 1),
+    ("h100", "blockwise", "llama-8b", 1),
+    ("h100", "rowwise", "qwen2.5-7b", 1),
+    ("h100", "rowwise", "llama-70b", 8),
+    ("h200", "rowwise", "llama-8b", 1),
+]
+
+
+@pytest.fixture(autouse=True)
+def _real_tables(_own_data_folder, monkeypatch):
+    monkeypatch.delenv(SWITCH)
+    autotune.reload()
+
+
+@pytest.mark.parametrize(("gpu", "recipe", "model", "tp"), TABLES)
+def test_every_layer_of_a_listed_model_is_answered_at_any_m(gpu, recipe, model, tp):
+    sources = {
+        autotune.lookup(m, shape.n, shape.k, gpu=gpu, recipe=recipe, mode=mode).source
+        for shape in workload(model, None, tp, "fused").shapes
+        for m in (1, 100, 700, 100_000)
+        for mode in ("graph", "eager")
+    }
+    assert sources == {"shipped"}
+
+
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        ("show", "rowwise: shipped"),
+        ("export --out t.json", "Wrote"),
+        ("report --out r.html", "Yes. (shipped"),
+    ],
+)
+def test_the_commands_need_only_the_gpu_s_name(line, said, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    result = CliRunner().invoke(main, [*line.split(), "--gpu", "h100", "--model", "llama-8b"])
+    assert result.exit_code == 0
+    assert said in result.stdout
