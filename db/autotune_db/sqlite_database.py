@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sqlite3
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +16,8 @@ from autotune_db.records import StorageError
 
 # Giving up ends a tuning run, so a writer waits longer than a server does.
 WRITE_WAIT_S = 60.0
+# Nothing interrupts SQLite's own wait, not even Ctrl-C, so it waits only this long at a time.
+_SLICE_S = 0.2
 
 
 class SqliteDatabase:
@@ -24,10 +27,11 @@ class SqliteDatabase:
         self._path = path
         # Threads queue here; in SQLite they would poll, and one could starve.
         self._lock = threading.Lock()
+        self._stop = threading.Event()
         self._engine = sa.create_engine(
             sa.URL.create("sqlite", database=str(path.absolute())),
             # No isolation level: the driver must not begin or commit transactions by itself.
-            connect_args={"timeout": WRITE_WAIT_S, "isolation_level": None},
+            connect_args={"timeout": _SLICE_S, "isolation_level": None},
         )
         sa.event.listen(self._engine, "connect", lambda dbapi, _: dbapi.execute("PRAGMA foreign_keys = ON"))
         if self._is_up_to_date():
@@ -49,10 +53,27 @@ class SqliteDatabase:
         try:
             with self._lock, self._engine.begin() as connection:
                 # A writer locks at once: SQLite does not wait for a lock that a reader asks for later.
-                connection.exec_driver_sql("BEGIN IMMEDIATE" if write else "BEGIN")
+                self._wait_to_run(connection, "BEGIN IMMEDIATE" if write else "BEGIN")
+                self._wait_to_run(connection, "PRAGMA schema_version")  # takes a reader's lock
                 yield connection
+                self._wait_to_run(connection, "COMMIT")
         except sa.exc.StatementError as error:
             raise sqlite_file.explain(self._path, error.orig or error) from error
+
+    def stop_waiting(self) -> None:
+        self._stop.set()
+
+    def _wait_to_run(self, connection: sa.Connection, statement: str) -> None:
+        deadline = time.monotonic() + WRITE_WAIT_S
+        self._stop.clear()
+        while True:
+            try:
+                return connection.exec_driver_sql(statement).close()
+            except sa.exc.OperationalError as error:
+                if not sqlite_file.is_busy(error.orig or error) or time.monotonic() >= deadline:
+                    raise
+            if self._stop.is_set():
+                raise InterruptedError("stopped while another process had the database locked")
 
     def _is_up_to_date(self) -> bool:
         """Vets the file read-only: closing a writable connection can rewrite a stranger's WAL database."""

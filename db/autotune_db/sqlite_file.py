@@ -99,6 +99,10 @@ def explain(path: Location, error: BaseException) -> StorageError:
     return StorageError(f"{path}: {_CAUSES.get(_code(error), 'cannot use the database')} ({error})")
 
 
+def is_busy(error: BaseException) -> bool:
+    return _code(error) == sqlite3.SQLITE_BUSY
+
+
 def _code(error: BaseException) -> int:
     """SQLite's primary result code, or 0 for an error from elsewhere."""
     return getattr(error, "sqlite_errorcode", 0) & 0xFF

@@ -52,9 +52,8 @@ class Store:
         self._database.close()
 
     def stop_waiting(self) -> None:
-        """From any thread: a write that is waiting for another machine's raises InterruptedError."""
-        if isinstance(self._database, PostgresDatabase):
-            self._database.stop_waiting()
+        """From any thread: a call that is waiting for another process's lock raises InterruptedError."""
+        self._database.stop_waiting()
 
     def start_run(self, gpu: Gpu, provenance: Provenance) -> int:
         """Record a run and give its id."""

@@ -1,6 +1,6 @@
 import sqlite3
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing
 
 import pytest
@@ -113,3 +113,25 @@ def test_a_commit_that_times_out_is_rolled_back(path, monkeypatch):
             store.merge([winner()])
         assert store.winners() == []
         assert store.merge([winner()]) == 1
+
+
+@pytest.mark.parametrize(
+    ("lock", "call"),
+    [
+        ("BEGIN IMMEDIATE", lambda store: store.merge([winner()])),
+        ("BEGIN; SELECT * FROM gpus", lambda store: store.merge([winner()])),
+        ("BEGIN EXCLUSIVE", Store.winners),
+    ],
+    ids=["write", "commit", "read"],
+)
+def test_a_wait_for_a_lock_can_be_stopped_and_otherwise_outlasts_it(path, lock, call):
+    with Store(path) as store, ThreadPoolExecutor(1) as thread, closing(sqlite3.connect(path)) as other:
+        other.executescript(lock)
+        stopped = thread.submit(call, store)
+        while wait([stopped], 0.05).not_done:
+            store.stop_waiting()
+        assert isinstance(stopped.exception(), InterruptedError)
+        patient = thread.submit(call, store)
+        assert wait([patient], 0.5).not_done
+        other.rollback()
+        assert patient.result() in (1, [])  # the stopped write left nothing behind
