@@ -68,7 +68,12 @@ class CompilePool:
             self._idle.put(worker)
         return failure
 
+    def stop(self) -> None:
+        for worker in self._workers:
+            worker.stop()
+
     def close(self) -> None:
+        self.stop()
         for worker in self._workers:
             worker.close()
         self._threads.shutdown()  # jobs still queued fail at once, which wakes those who wait for them

@@ -132,5 +132,6 @@ class GpuBench:
         return max(len(running) - 1 - cuda_is_initialized(), 0)
 
     def close(self) -> None:
+        self._compiler.stop()  # a process that holds torch is slow to go, so they all go together
         self._stopwatch.close()
         self._compiler.close()

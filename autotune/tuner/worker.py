@@ -51,9 +51,13 @@ class Worker:
                 self._start()
             return self._exchange((method, args), timeout_s)
 
-    def close(self) -> None:
+    def stop(self) -> None:
+        """Begins to close, without waiting for the subprocess to go."""
         self._closed = True
-        self._kill()  # which also ends a call in progress, and so frees its turn
+        self._kill()
+
+    def close(self) -> None:
+        self.stop()  # which also ends a call in progress, and so frees its turn
         with self._turn:
             self._reap()
 
