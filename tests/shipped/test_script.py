@@ -13,7 +13,7 @@ import pytest
 
 import autotune
 from autotune._buckets import buckets
-from autotune._shipped import SWITCH
+from autotune._shipped import FOLDER, SWITCH
 from autotune.models.workload import workload
 from autotune.tuner import benches, plan
 from autotune_db.packed import read_packed
@@ -64,7 +64,7 @@ def rig(monkeypatch, tmp_path, capsys):
 
 def test_the_real_list_has_a_file_and_layers_for_each_table():
     tables = load().TABLES
-    assert len({table.file for table in tables}) == len(tables) == 9
+    assert sorted(table.file for table in tables) == sorted(path.name for path in FOLDER.glob("*.gz"))
     assert all(len(table.cells) >= 4 * len(buckets()) for table in tables)
 
 
