@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from autotune.cli import options
+from autotune.cli import completion, options
 from autotune.cli.output import print_json
 from autotune.engines.formats import ENGINES
 
@@ -20,7 +20,12 @@ from autotune.engines.formats import ENGINES
     required=True,
     help="The engine that is to read the tables.",
 )
-@click.option("--model", metavar="NAME|PATH|HUB_ID", help="Also find this model's layers that have no table.")
+@click.option(
+    "--model",
+    metavar="NAME|PATH|HUB_ID",
+    shell_complete=completion.models,
+    help="Also find this model's layers that have no table.",
+)
 @click.option(
     "--tp", metavar="N,...", callback=options.whole_numbers, help="Tensor-parallel sizes.  [default: 1]"
 )

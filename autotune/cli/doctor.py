@@ -8,7 +8,7 @@ from dataclasses import asdict
 import click
 
 from autotune._errors import InputError
-from autotune.cli import options
+from autotune.cli import completion, options
 from autotune.cli.output import note, print_json, say
 from autotune.doctor.findings import Finding
 from autotune.report.words import counted
@@ -20,6 +20,7 @@ from autotune_kernels.device import SHORT_NAMES
 @click.option(
     "--gpu",
     metavar="NAME",
+    shell_complete=completion.gpus,
     help="Check the winners of this GPU: h100, h200 or a full name.  [default: yours]",
 )
 @options.layers
@@ -51,14 +52,12 @@ def doctor(
     from autotune.doctor.kernels import check_gpu_and_kernels
     from autotune.doctor.sources import check_database, check_shipped, check_table
     from autotune.doctor.winners import Question, check_winners
+    from autotune.models.workload import workload as workload_of
     from autotune.report.coverage import Coverage
 
     workload = None
     if options.names_layers(model, shapes, tp, layout):
         workload = options.named_workload(model, shapes, tp, layout)
-    sizes = None if tp == (1,) else ",".join(map(str, tp))
-    layer_flags = _flags(model=model, shapes=shapes, tp=sizes, layout=layout)
-    asked = Question(workload, layer_flags, _flags(db="URL" if db and is_address(db) else db))
 
     stored, of_database = check_database(db)
     table, of_table = check_table()
@@ -79,6 +78,14 @@ def doctor(
         subject = named or device
         gpus = {as_gpu(subject)} if subject else tuned_gpus
         coverage = Coverage(table or [], stored or [], (w for w in shipped if w.gpu in gpus))
+        sizes = None if tp == (1,) else ",".join(map(str, tp))
+        asked = Question(
+            workload,
+            _flags(model=model, shapes=shapes, tp=sizes, layout=layout),
+            _flags(db="URL" if db and is_address(db) else db),
+            is_elsewhere=device is None or as_gpu(device) not in gpus,
+            fused=workload_of(model, None, tp, "fused") if model and not layout else None,
+        )
         findings += check_winners(coverage, subject, asked)
         if shipped and not gpus:
             message = "with no GPU here, the shipped tables were not counted"

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 from autotune._errors import InputError
-from autotune.cli import options
+from autotune.cli import completion, options
 from autotune.cli.database import locate
 from autotune.cli.output import say, warn
 from autotune.report.words import counted
@@ -24,7 +24,7 @@ _MOST_WARNINGS = 5
 
 
 @click.command("import")
-@click.argument("sources", metavar="FILE|URL...", nargs=-1, required=True)
+@click.argument("sources", metavar="FILE|URL...", nargs=-1, required=True, shell_complete=completion.files)
 @options.db
 def import_(sources: tuple[str, ...], db: str | None) -> None:
     """Merge JSON tables and other databases into the database.

@@ -8,7 +8,7 @@ import click
 
 from autotune import _gpus, _lookup
 from autotune._choice import Choice
-from autotune.cli import options
+from autotune.cli import completion, options
 from autotune.cli.database import serving_from
 from autotune.cli.output import note, print_json, say
 from autotune_db.records import Mode
@@ -18,7 +18,12 @@ from autotune_db.records import Mode
 @click.argument("m", type=click.IntRange(min=0))
 @click.argument("n", type=click.IntRange(min=1))
 @click.argument("k", type=click.IntRange(min=1))
-@click.option("--gpu", metavar="NAME", help="h100, h200 or a full name.  [default: the first visible GPU]")
+@click.option(
+    "--gpu",
+    metavar="NAME",
+    shell_complete=completion.gpus,
+    help="h100, h200 or a full name.  [default: the first visible GPU]",
+)
 @options.numerics("rowwise")
 @options.mode
 @click.option("--no-fallback", is_flag=True, help="Give the best FP8 choice even where BF16 is faster.")

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from autotune._buckets import MAX_M
+from autotune.cli import completion
 from autotune.cli.output import note
 from autotune_kernels.problem import RECIPES
 
@@ -41,9 +42,17 @@ def _together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
 
 layers = _together(
     click.option(
-        "--model", metavar="NAME|PATH|HUB_ID", help="A preset such as llama-8b, a config.json or a Hub id."
+        "--model",
+        metavar="NAME|PATH|HUB_ID",
+        shell_complete=completion.models,
+        help="A preset such as llama-8b, a config.json or a Hub id.",
     ),
-    click.option("--shapes", metavar="NxK,...|FILE", help="Layer sizes, in place of a model."),
+    click.option(
+        "--shapes",
+        metavar="NxK,...|FILE",
+        shell_complete=completion.files,
+        help="Layer sizes, in place of a model.",
+    ),
     click.option(
         "--tp",
         metavar="N,...",
@@ -81,9 +90,14 @@ mode = click.option(
     show_default=True,
     help="In a CUDA graph, or with launches counted.",
 )
-only_gpu = click.option("--gpu", metavar="NAME", help="Only this GPU: h100, h200 or a full name.")
+only_gpu = click.option(
+    "--gpu", metavar="NAME", shell_complete=completion.gpus, help="Only this GPU: h100, h200 or a full name."
+)
 db = click.option(
-    "--db", metavar="PATH|URL", help="The database.  [default: $AUTOTUNE_DB, else one in your data folder]"
+    "--db",
+    metavar="PATH|URL",
+    shell_complete=completion.files,
+    help="The database.  [default: $AUTOTUNE_DB, else one in your data folder]",
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from autotune._errors import AutotuneError
-from autotune.cli import options
+from autotune.cli import completion, options
 from autotune.cli.output import say, warn
 from autotune.cli.selection import select, shipped_for
 from autotune.report.words import counted, recipe_of
@@ -15,7 +15,9 @@ from autotune_db.location import is_address
 
 
 @click.command()
-@click.option("--out", required=True, metavar="FILE.html", help="The report to write.")
+@click.option(
+    "--out", required=True, metavar="FILE.html", shell_complete=completion.files, help="The report to write."
+)
 @options.only_gpu
 @options.layers
 @options.numerics("every one that is tuned")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from autotune._errors import AutotuneError
-from autotune.cli import options
+from autotune.cli import completion, options
 from autotune.cli.database import locate
 from autotune.cli.output import note, print_json, say, winner_json
 from autotune.report.words import counted
@@ -28,7 +28,12 @@ def _gpus(context: click.Context, option: click.Parameter, text: str | None) -> 
 
 @click.command()
 @options.layers
-@click.option("--traffic", metavar="FILE", help="What autotune.record saw, in place of a model.")
+@click.option(
+    "--traffic",
+    metavar="FILE",
+    shell_complete=completion.files,
+    help="What autotune.record saw, in place of a model.",
+)
 @options.numerics("the checkpoint's, else rowwise")
 @click.option(
     "--m",

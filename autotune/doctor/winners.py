@@ -25,6 +25,13 @@ class Question(NamedTuple):
     workload: Workload | None
     layer_flags: Sequence[str]
     db_flags: Sequence[str]
+    is_elsewhere: bool
+    """Whether the winners are for a GPU that this machine does not have."""
+    fused: Workload | None
+    """The model as an engine runs it, if no layout was named."""
+
+    def step(self, setting: Setting, winners: Sequence[Winner] = (), *more: str) -> str:
+        return "on that GPU: " * self.is_elsewhere + self.command(setting, winners, *more)
 
     def command(self, setting: Setting | None = None, winners: Sequence[Winner] = (), *more: str) -> str:
         """Tunes the layers that were asked about, or else those of `winners`, if they are few."""
@@ -65,7 +72,7 @@ def check_winners(coverage: Coverage, device: Device | None, asked: Question) ->
                 in_use.append(default)
     settings += [setting for setting in in_use if setting not in settings]
     if not settings:
-        step = asked.command() if here else f"on a GPU: {asked.command()}"
+        step = f"on {'that' if here else 'a'} GPU: " * asked.is_elsewhere + asked.command()
         yield Finding("winners", "problem" if asked.workload else "note", "nothing is tuned yet", step)
         if here is None:
             replay = shlex.join(
@@ -80,7 +87,7 @@ def check_winners(coverage: Coverage, device: Device | None, asked: Question) ->
         if here in (None, w.gpu) and (not sizes or (w.layer.n, w.layer.k) in sizes)
     ]:
         message = f"lookup passes over {counted(len(unusable), 'winner')} that this release cannot run"
-        step = f"upgrade fp8-autotune if a newer one wrote them, or: {asked.command(Setting.of(unusable[0]))}"
+        step = f"upgrade fp8-autotune if a newer one wrote them, or: {asked.step(Setting.of(unusable[0]))}"
         yield Finding("winners", "problem", message, step)
 
 
@@ -113,16 +120,16 @@ def _check_setting(coverage: Coverage, setting: Setting, asked: Question, in_use
         yield Finding("winners", "ok", message + f", {share} shipped" * bool(shipped))
     if replayed := sum(winner.provenance.replayed for winner in winners):
         message = f"{title}: {counted(replayed, 'winner')} replayed, not measured"
-        yield Finding("winners", "note", message, f"on that GPU: {asked.command(setting, winners)}")
+        yield Finding("winners", "note", message, asked.step(setting, winners))
     if old := [winner for winner in winners if is_stale(winner) and source_of(winner) == "tuned"]:
         message = f"{title}: {counted(len(old), 'winner')} stale: Triton or the kernel has changed"
-        yield Finding("winners", "problem", message, asked.command(setting, old, *_m_flags(old)))
+        yield Finding("winners", "problem", message, asked.step(setting, old, *_m_flags(old)))
     if old := [winner for winner in shipped if is_stale(winner)]:
         message = (
             f"{title}: {counted(len(old), 'shipped winner')} stale: measured with {tritons_of(old)}, "
             "and Triton or the kernel has changed"
         )
-        yield Finding("winners", "note", message, f"to measure your own: {asked.command(setting, old)}")
+        yield Finding("winners", "note", message, f"to measure your own: {asked.step(setting, old)}")
     if stale := sum(is_stale(winner) and winner.provenance.replayed for winner in winners):
         message = (
             f"{title}: {counted(stale, 'replayed winner')} stale: recorded with another Triton or kernel"
@@ -132,7 +139,9 @@ def _check_setting(coverage: Coverage, setting: Setting, asked: Question, in_use
         lines = list(missing.values())
         more = f" and {len(lines) - _NAMES_SHOWN} more" * (len(lines) > _NAMES_SHOWN)
         message = f"{title}: untuned: {'; '.join(lines[:_NAMES_SHOWN])}{more}"
-        step = asked.command(setting, [winner for shape in missing for winner in serving[shape]])
+        step = asked.step(setting, [winner for shape in missing for winner in serving[shape]])
+        if asked.fused and {(s.n, s.k) for s in asked.fused.shapes}.isdisjoint((s.n, s.k) for s in missing):
+            message += ". The fused layers are tuned: if you run only those, check with --layout fused"
         # Unless the layers were asked about, the user may have tuned just the M that they run.
         yield Finding("winners", "problem" if asked.workload else "note", message, step)
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import click
 import pytest
+from click.shell_completion import BashComplete
 
 from autotune.cli.main import main
 from lookup.samples import store, winner
@@ -156,3 +157,22 @@ def test_ctrl_c_is_quiet():
     with Path("slow.json").open("w"):  # returns once the command is reading it
         process.send_signal(signal.SIGINT)
     assert (process.communicate()[1].strip(), process.returncode) == (b"", 130)
+
+
+def offered(line):
+    *words, typed = line.split()
+    completer = BashComplete(main, {}, "autotune", "_AUTOTUNE_COMPLETE")
+    return [(item.type, item.value) for item in completer.get_completions(words, typed)]
+
+
+@pytest.mark.parametrize(
+    "line", ["import", "audit", "report --out", "show --db", "run --shapes", "run --traffic", "run --model"]
+)
+def test_the_shell_completes_files(line):
+    assert offered(f"{line} ./t") == [("file", "./t")]
+
+
+def test_the_shell_completes_presets_and_gpus():
+    assert offered("run --model llama-8") == offered("audit --model llama-8") == [("plain", "llama-8b")]
+    for command in ("lookup", "show", "doctor"):
+        assert offered(f"{command} --gpu h2") == [("plain", "h200")]

@@ -6,6 +6,7 @@ from click.testing import CliRunner
 import autotune
 from autotune._shipped import SWITCH
 from autotune.cli.main import main
+from autotune.doctor import kernels
 from autotune.models.workload import workload
 
 TABLES = [
@@ -13,6 +14,9 @@ TABLES = [
     ("h100", "tensorwise", "llama-8b", 1),
     ("h100", "blockwise", "llama-8b", 1),
     ("h100", "rowwise", "qwen2.5-7b", 1),
+    ("h100", "rowwise", "qwen2.5-32b", 1),
+    ("h100", "rowwise", "deepseek-v2-lite", 1),
+    ("h100", "rowwise", "llama-70b", 4),
     ("h100", "rowwise", "llama-70b", 8),
     ("h200", "rowwise", "llama-8b", 1),
 ]
@@ -48,3 +52,13 @@ def test_the_commands_need_only_the_gpu_s_name(line, said, monkeypatch, tmp_path
     result = CliRunner().invoke(main, [*line.split(), "--gpu", "h100", "--model", "llama-8b"])
     assert result.exit_code == 0
     assert said in result.stdout
+
+
+def test_doctor_says_where_to_tune_and_that_a_fused_table_is_whole(monkeypatch):
+    monkeypatch.setattr(kernels, "check_gpu_and_kernels", lambda: (None, []))
+    line = ["doctor", "--gpu", "h100", "--model", "qwen2.5-32b"]
+    said = CliRunner().invoke(main, line).stdout
+    assert "check with --layout fused" in said
+    assert "Next: on that GPU: autotune run --model qwen2.5-32b" in said
+    assert CliRunner().invoke(main, [*line, "--layout", "fused"]).exit_code == 0
+    assert "--layout" not in CliRunner().invoke(main, [*line[:-1], "llama-70b"]).stdout
