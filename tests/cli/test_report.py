@@ -124,6 +124,15 @@ def test_a_time_is_added_only_at_the_m_where_it_was_taken():
     assert [(p.m, p.time_us) for p in study.curve(DOWN, "graph")] == [(96, 10), (128, 20)]
 
 
+def test_halved_buckets_do_not_weigh_on_the_mean():
+    winners = [winner(5.0, (1, 1)), winner(20.0, (65, 128))]
+    plain, halved = (
+        verdict(study_of(winners + more, DOWN)).reasons[0] for more in ([], [winner(20.0, (65, 96))])
+    )
+    assert "at the 3 values of M, from 1 to 128" in halved
+    assert re.findall(r"mean (\S+)", halved) == re.findall(r"mean (\S+)", plain) != []
+
+
 def test_memory_keeps_a_second_copy_only_where_bf16_is_used():
     winners = [up(bucket=b) for b in buckets()]
     winners += [winner(bucket=b, precision="bf16" if b.m == 1 else "fp8") for b in buckets()]

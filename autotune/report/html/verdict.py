@@ -57,10 +57,12 @@ def _summary(study: Study, mode: Mode) -> str:
     points = study.totals[mode]
     winners = [winner for spans in study.spans[mode].values() for winner in winners_in(spans)]
     about = "an estimated " * any(point.timed_share < 1 for point in points)
-    mean = ratio(geometric_mean(point.gain for point in points))
     spread = f"at M = {points[0].m}"
     if len(points) > 1:
-        spread = f"from M = {points[0].m} to {points[-1].m} (geometric mean {mean})"
+        spread = f"at the {len(points)} values of M, from {points[0].m} to {points[-1].m}, that were timed"
+    # Halved buckets add points at large M, more in one recipe than in another.
+    if len(usual := [point.gain for point in points if point.m in EDGES]) > 1:
+        spread += f" (geometric mean {ratio(geometric_mean(usual))} at the powers of two)"
     wins = sum(winner.precision == "fp8" for winner in winners)
     return (
         f"{_HOW[mode]}, the linear layers together run at {about}{speed_ups(points)} the speed of BF16 "
