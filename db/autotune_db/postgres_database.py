@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,6 +15,8 @@ from autotune_db.sqlite_file import explain
 
 # Any number that other programs are unlikely to lock. It never changes: all releases must agree on it.
 WRITE_LOCK = int.from_bytes(b"fp8-tune")
+# A transaction that has lasted this long is taken to be waiting for a lock.
+_STUCK_S = 0.5
 
 
 class PostgresDatabase:
@@ -21,8 +24,8 @@ class PostgresDatabase:
 
     def __init__(self, server: Server) -> None:
         self._server = server
-        self._waiting: Any = None  # the driver's connection, while it waits for the write lock
-        self._cancelled: Any = None
+        self._current: tuple[Any, float] | None = None  # the driver's connection, and when it began
+        self._cancelled: object = None
         self._engine = postgres.engine(server)
         try:
             with postgres.transaction(self._engine, server, write=False) as connection:
@@ -39,28 +42,32 @@ class PostgresDatabase:
 
     @contextmanager
     def transaction(self, *, write: bool) -> Iterator[sa.Connection]:
-        with postgres.transaction(self._engine, self._server, write=write) as connection:
+        with (
+            postgres.transaction(self._engine, self._server, write=write) as connection,
+            self._stoppable(connection),
+        ):
             if write:
-                self._lock(connection)
+                connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({WRITE_LOCK})")
                 # Another machine may have created the schema, or migrated it, since this one last looked.
                 self._is_up_to_date(connection)
             yield connection
 
     def stop_waiting(self) -> None:
-        if waiting := self._waiting:
-            self._cancelled = waiting
-            waiting.cancel()
+        if (current := self._current) and time.monotonic() - current[1] >= _STUCK_S:
+            self._cancelled = current
+            current[0].cancel()
 
-    def _lock(self, connection: sa.Connection) -> None:
-        self._waiting = driver = connection.connection.driver_connection
+    @contextmanager
+    def _stoppable(self, connection: sa.Connection) -> Iterator[None]:
+        self._current = current = connection.connection.driver_connection, time.monotonic()
         try:
-            connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({WRITE_LOCK})")
+            yield
         except sa.exc.OperationalError:
-            if self._cancelled is driver:
+            if self._cancelled is current:
                 raise InterruptedError("stopped while another process had the database locked") from None
             raise
         finally:
-            self._waiting = self._cancelled = None
+            self._current = self._cancelled = None
 
     def _is_up_to_date(self, connection: sa.Connection) -> bool:
         names = postgres.our_tables(connection, self._server)

@@ -71,10 +71,13 @@ def test_a_wrong_password_is_one_line(postgres, line, exit_code):
     assert "password authentication failed" in error
 
 
-def test_a_budget_ends_a_wait_for_another_machines_write(postgres):
+@pytest.mark.parametrize(
+    "lock", [f"SELECT pg_advisory_lock({WRITE_LOCK})", "BEGIN; LOCK measurements IN SHARE MODE"]
+)
+def test_a_budget_ends_a_wait_for_another_machines_lock(postgres, lock):
     name = postgres.new_database()
     run = f"run --shapes 4096x4096 --trials 2 --replay h100 --db {postgres.url(name)}"
     cli(f"{run} --m 1")
     with postgres.connect(name) as other:
-        other.execute(f"SELECT pg_advisory_lock({WRITE_LOCK})")
+        other.execute(lock)
         assert "the budget ended" in cli(f"{run} --m 16 --budget 2s", exit_code=1).stderr
