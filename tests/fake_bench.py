@@ -51,7 +51,7 @@ class FakeBench:
     def space(self, problem, m):
         return sorted(search_space(problem, m, self.device), key=scattered)[: self.space_size]
 
-    def measure(self, problem, m, configs):
+    def measure(self, problem, m, configs, enough=None):
         for config in configs:
             outcome = self._outcome(config, m, "graph")
             self.measured.append((problem, m, config))

@@ -14,7 +14,7 @@ def replay(gpu="h100", killed_after=None, log=None):
     bench = ReplayBench.shipped("h100")
     bench.device, measure, taken = SHORT_NAMES[gpu], bench.measure, count()
 
-    def measure_or_die(problem, m, configs):
+    def measure_or_die(problem, m, configs, enough=None):
         if next(taken) == killed_after:
             os.kill(os.getpid(), signal.SIGKILL)
         if log:

@@ -96,7 +96,7 @@ def fake_gpu(monkeypatch, cost=usual_cost):
     opened = []
 
     @contextmanager
-    def open_benches(cells, replay, gpus, ray, source):
+    def open_benches(cells, replay, gpus, ray, source, patience_s):
         benches = [FakeBench(cost) for _ in gpus or [0]]
         for bench in benches if source else ():
             bench.modes, bench.kernel_hash = ("graph",), lambda kernel: source.kernel_hash()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 from autotune._errors import AutotuneError, AutotuneWarning
@@ -23,6 +23,16 @@ class Outcome(NamedTuple):
     status: Status
     time_us: float | None = None
     detail: str = ""
+
+
+OUT_OF_MEMORY = Outcome("unavailable", detail="out of GPU memory")
+POLL_S = 0.1
+
+Enough = Callable[[], bool]
+
+
+def never() -> bool:
+    return False
 
 
 def times(outcomes: dict[Config, Outcome]) -> dict[Config, float]:
@@ -49,9 +59,12 @@ class Bench(Protocol):
         """The FP8 configs to search."""
 
     def measure(
-        self, problem: Problem, m: int, configs: Sequence[Config]
+        self, problem: Problem, m: int, configs: Sequence[Config], enough: Enough = never
     ) -> Iterator[tuple[Config, Outcome]]:
-        """Checks and times each config alone, in a graph. Results come as they are ready."""
+        """Checks and times each config alone, in a graph. Results come as they are ready.
+
+        A bench that has to wait for them asks `enough` every POLL_S, and leaves the rest once it is true.
+        """
 
     def race(
         self, problem: Problem, m: int, mode: Mode, configs: Sequence[Config]

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
+import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, as_completed, wait
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from importlib.util import find_spec
@@ -27,6 +28,7 @@ def open_benches(
     gpus: str | Iterable[int] | None,
     ray: str | None,
     engine: Installed | None = None,
+    patience_s: float | None = None,
 ) -> Iterator[Sequence[Bench]]:
     local: Callable[..., Bench] = GpuBench if engine is None else partial(EngineBench, engine)
     if ray is not None and gpus not in (None, "all"):
@@ -43,7 +45,7 @@ def open_benches(
                 raise AutotuneError('Ray is not installed; in the checkout, run: pip install ".[ray]"')
             from autotune.tuner.cluster import cluster
 
-            yield open_all(stack.enter_context(cluster(ray, replay)), stack)
+            yield open_all(stack.enter_context(cluster(ray, replay)), stack, patience_s)
         elif replay is not None:
             yield [recording]
         elif gpus is None:
@@ -51,19 +53,28 @@ def open_benches(
         else:
             entries = _entries(gpus)
             openers = {f"GPU {gpu}": partial(local, gpu=gpu, sharers=len(entries)) for gpu in entries}
-            yield open_all(openers, stack)
+            yield open_all(openers, stack, patience_s)
 
 
-def open_all(openers: Mapping[str, Callable[[], Bench]], stack: ExitStack) -> list[Bench]:
-    """Opens them side by side, each to be closed by `stack`. One that cannot be used costs only a warning."""
+def open_all(
+    openers: Mapping[str, Callable[[], Bench]], stack: ExitStack, patience_s: float | None = None
+) -> list[Bench]:
+    """Opens them side by side, each to be closed by `stack`. One that cannot be used costs only a warning.
+
+    Once one is open, the others have `patience_s` more.
+    """
     benches, failures = [], {}
-    threads = ThreadPoolExecutor(len(openers))
-    opening = {name: threads.submit(opener) for name, opener in openers.items()}
-    threads.shutdown(wait=False)
+    opening = {name: _start(opener) for name, opener in openers.items()}
     for job in opening.values():
         # A callback, so that after Ctrl-C one that is still opening is closed when it has.
         stack.callback(job.add_done_callback, _close_opened)
+    next((job for job in as_completed(opening.values()) if job.exception() is None), None)
+    late = wait(opening.values(), patience_s).not_done
     for name, job in opening.items():
+        if job in late:
+            job.add_done_callback(_close_opened)
+            failures[name] = AutotuneError("it was not free and ready in time for the budget")
+            continue
         try:
             benches.append(job.result())
         except AutotuneError as error:
@@ -73,6 +84,20 @@ def open_all(openers: Mapping[str, Callable[[], Bench]], stack: ExitStack) -> li
     for name, failure in failures.items():
         warnings.warn(f"going on without {name}: {failure}", AutotuneWarning, stacklevel=1)
     return benches
+
+
+def _start(opener: Callable[[], Bench]) -> Future[Bench]:
+    """Not in an executor, whose threads Python waits for at exit: that would hold up Ctrl-C."""
+    job: Future[Bench] = Future()
+
+    def work() -> None:
+        try:
+            job.set_result(opener())
+        except BaseException as error:
+            job.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    return job
 
 
 def _close_opened(job: Future[Bench]) -> None:

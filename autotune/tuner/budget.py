@@ -15,6 +15,9 @@ _MAX_S = 30 * 24 * 3600
 # Searches end early by this share of the budget, up to this long, to leave time for their finals.
 _FINALS_SHARE = 0.1
 _FINALS_S = 30
+# A GPU that is busy or slow to start may hold up the others for this share of the budget, or this long.
+_PATIENCE_SHARE = 0.1
+_PATIENCE_S = 3
 
 
 def seconds_of(budget: str | float) -> float:
@@ -41,6 +44,10 @@ class Clock:
     @property
     def elapsed_s(self) -> float:
         return self._now() - self._started
+
+    @property
+    def patience_s(self) -> float | None:
+        return None if self.budget_s is None else max(_PATIENCE_SHARE * self.budget_s, _PATIENCE_S)
 
     @property
     def is_up(self) -> bool:

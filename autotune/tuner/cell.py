@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from autotune._buckets import Bucket
-from autotune.tuner.bench import Bench, Outcome, times
+from autotune.tuner.bench import OUT_OF_MEMORY, Bench, Outcome, times
 from autotune.tuner.budget import Clock
-from autotune.tuner.finals import Verdict, decide, finalists
+from autotune.tuner.finals import NoVerdict, Verdict, decide, finalists
 from autotune.tuner.ledger import Ledger
 from autotune.tuner.search import Search
 from autotune_db.records import Mode
@@ -41,19 +41,26 @@ class CellTuner:
     def tune(self, cell: Cell, trials: int) -> bool:
         """Measures until `trials` distinct configs are known or time is up, then stores each mode's verdict.
 
-        False if that had all been done before. Raises NoVerdict if BF16 cannot be timed.
+        False if that had all been done before. Raises NoVerdict if there is nothing to compare.
         """
         bench, ledger, (problem, bucket) = self.bench, self.ledger, cell
         space = bench.space(problem, bucket.m)
         known = ledger.outcomes(problem, bucket.m, "search")
         in_space = set(space)
-        known = {config: outcome for config, outcome in known.items() if config in in_space}
+        known = {
+            config: outcome
+            for config, outcome in known.items()
+            if config in in_space and outcome != OUT_OF_MEMORY
+        }
         if len(known) >= min(trials, len(space)) and self._is_decided(cell, known):
             # A longer search may have been killed between the halves.
             return ledger.is_halved(*cell) and self._tune_halves(cell, trials)
 
-        searched = self._search(cell, trials, space, known)
+        outcomes = self._search(cell, trials, space, known)
+        searched = times(outcomes)
         verdicts = {mode: self._decide(cell, mode, searched) for mode in bench.modes}
+        if not searched and OUT_OF_MEMORY in outcomes.values():
+            raise NoVerdict(f"no FP8 config could be timed: {OUT_OF_MEMORY.detail}")
         ledger.add_winners(problem, bucket, verdicts)
         # Tiles that fill the GPU at the top of a bucket may leave half of it idle at the bottom. Lookup
         # prefers the halves, so once stored they are kept up to date.
@@ -66,22 +73,27 @@ class CellTuner:
 
     def _search(
         self, cell: Cell, trials: int, space: list[Config], known: dict[Config, Outcome]
-    ) -> dict[Config, float]:
+    ) -> dict[Config, Outcome]:
         problem, m = cell.problem, cell.bucket.m
         search = Search(space, problem, seed=m)
         for config, outcome in known.items():
             if outcome.status != "unavailable":  # memory, say, may have come free since
                 search.tell(config, outcome)
         self._seed(search, cell)
-        # Never before the first batch: it holds the default, which a verdict must not fall behind.
+        default = default_fp8(problem, m, self.bench.device)
+        needed = {default} & {*space}  # a verdict must not fall behind it
+
+        def enough() -> bool:
+            return self.clock.is_up and bool(times(search.outcomes)) and needed <= search.outcomes.keys()
+
         while batch := search.ask(min(BATCH, max(trials - len(search.outcomes), 0))):
-            for config, outcome in self.bench.measure(problem, m, batch):
+            for config, outcome in self.bench.measure(problem, m, batch, enough):
                 self.ledger.add_outcomes(problem, m, "graph", "search", {config: outcome})
                 search.tell(config, outcome)
                 self.on_outcome(outcome)
             if self.clock.is_up:
                 break
-        return times(search.outcomes)
+        return search.outcomes
 
     def _seed(self, search: Search, cell: Cell) -> None:
         problem, m, device = cell.problem, cell.bucket.m, self.bench.device

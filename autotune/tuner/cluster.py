@@ -15,7 +15,7 @@ from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from autotune._errors import AutotuneError, InputError
-from autotune.tuner.bench import Bench, BenchLost, Outcome
+from autotune.tuner.bench import POLL_S, Bench, BenchLost, Enough, Outcome, never
 from autotune.tuner.cell import BATCH
 from autotune.tuner.gpu_bench import GpuBench
 from autotune.tuner.replay import ReplayBench
@@ -129,12 +129,12 @@ class RemoteBench:
         return list(self._call("space", problem, m))
 
     def measure(
-        self, problem: Problem, m: int, configs: Sequence[Config]
+        self, problem: Problem, m: int, configs: Sequence[Config], enough: Enough = never
     ) -> Iterator[tuple[Config, Outcome]]:
         pending = [self._actor.measure.remote(problem, m, config) for config in configs]
-        while pending:
-            [ready], pending = ray.wait(pending)
-            yield self._get(ready)
+        while pending and not enough():
+            ready, pending = ray.wait(pending, timeout=POLL_S)
+            yield from map(self._get, ready)
 
     def race(
         self, problem: Problem, m: int, mode: Mode, configs: Sequence[Config]

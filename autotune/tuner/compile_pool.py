@@ -8,7 +8,7 @@ import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from queue import LifoQueue
 
-from autotune.tuner.bench import Outcome
+from autotune.tuner.bench import BenchLost, Outcome
 from autotune.tuner.worker import Worker, WorkerLost
 from autotune_kernels.config import BF16, Config
 from autotune_kernels.device import Device
@@ -66,6 +66,12 @@ class CompilePool:
             failure = Outcome("compile_error", detail=str(lost))
         finally:
             self._idle.put(worker)
+        if failure and failure.status == "unavailable":
+            # Every config would fail, and a failure that is stored is never tried again.
+            raise BenchLost(
+                f"cannot compile ({failure.detail}); Triton's cache (TRITON_CACHE_DIR) and the folder for "
+                "temporary files must be writable and have room"
+            )
         return failure
 
     def stop(self) -> None:

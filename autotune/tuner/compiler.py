@@ -26,9 +26,17 @@ class Compiler:
         try:
             compiled = compile_plan(config, problem, self._device).launch.compiled
         except Exception as error:  # Triton's compiler raises errors of many kinds
-            return Outcome("compile_error", detail=describe(error))
+            return failure_of(error)
         _build_launcher(compiled)
         return None
+
+
+def failure_of(error: BaseException) -> Outcome:
+    """It is "unavailable" if the fault is the machine's, such as a full disk, and not the config's."""
+    cause: BaseException | None = error
+    while cause and not isinstance(cause, OSError):
+        cause = cause.__cause__
+    return Outcome("unavailable" if cause else "compile_error", detail=describe(error))
 
 
 def _build_launcher(compiled: Any) -> None:

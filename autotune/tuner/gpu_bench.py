@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, as_completed
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from datetime import UTC, datetime
 
 from autotune._errors import AutotuneError
 from autotune._gpus import cuda_is_initialized
-from autotune.tuner.bench import BenchLost, Outcome
+from autotune.tuner.bench import POLL_S, BenchLost, Enough, Outcome, never
 from autotune.tuner.compile_pool import CompilePool
 from autotune.tuner.worker import Worker, WorkerLost
 from autotune_db.records import Mode, Provenance, date_text
@@ -72,11 +72,13 @@ class GpuBench:
             self._compiler.submit(problem, config)
 
     def measure(
-        self, problem: Problem, m: int, configs: Sequence[Config]
+        self, problem: Problem, m: int, configs: Sequence[Config], enough: Enough = never
     ) -> Iterator[tuple[Config, Outcome]]:
-        jobs = {self._compiled(problem, m, config): config for config in configs}
-        for job in as_completed(jobs):
-            yield jobs[job], job.result() or self._alone(problem, m, "graph", jobs[job])
+        jobs = {config: self._compiled(problem, m, config) for config in configs}
+        while jobs and not enough():
+            done = wait(jobs.values(), POLL_S, FIRST_COMPLETED).done
+            if ready := [config for config, job in jobs.items() if job in done]:
+                yield ready[0], jobs.pop(ready[0]).result() or self._alone(problem, m, "graph", ready[0])
 
     def race(self, problem: Problem, m: int, mode: Mode, configs: Sequence[Config]) -> dict[Config, Outcome]:
         jobs = {config: self._compiled(problem, m, config) for config in configs}

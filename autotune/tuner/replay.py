@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from autotune._errors import InputError
-from autotune.tuner.bench import Outcome
+from autotune.tuner.bench import Enough, Outcome, never
 from autotune.tuner.sweep import FOLDER, Sweep, read_sweep
 from autotune_db.records import Mode
 from autotune_kernels.config import BF16, Config
@@ -57,7 +57,7 @@ class ReplayBench:
         ]
 
     def measure(
-        self, problem: Problem, m: int, configs: Sequence[Config]
+        self, problem: Problem, m: int, configs: Sequence[Config], enough: Enough = never
     ) -> Iterator[tuple[Config, Outcome]]:
         recorded = self._sweep.cells[problem.n, problem.k, m]
         return ((config, recorded[config]) for config in configs)

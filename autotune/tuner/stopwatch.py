@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from autotune._gpus import driver_version, processes_on
 from autotune.layers.runner import runner_for
-from autotune.tuner.bench import Outcome
+from autotune.tuner.bench import OUT_OF_MEMORY, Outcome
 from autotune.tuner.check import Expected
 from autotune.tuner.timing import Call, Timer, release_memory
 from autotune.tuner.worker import describe
@@ -127,7 +127,7 @@ class Stopwatch:
             except torch.OutOfMemoryError:
                 self._layer.cache_clear()
             release_memory()
-        return dict.fromkeys(configs, Outcome("unavailable", detail="out of GPU memory"))
+        return dict.fromkeys(configs, OUT_OF_MEMORY)
 
     def _time(
         self, layer: _Timed, m: int, mode: Mode, configs: Sequence[Config], rounds: int

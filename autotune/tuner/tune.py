@@ -78,7 +78,10 @@ def tune(
         jobs = plan.heaviest_first(weights, trials) if calls else plan.by_layer(weights, trials)
     try:
         location = database_location(db)
-        with open_benches(weights, replay, gpus, ray, source) as benches, Store(location) as store:
+        with (
+            open_benches(weights, replay, gpus, ray, source, clock.patience_s) as benches,
+            Store(location) as store,
+        ):
             run = (
                 EngineRun(source, store, benches, jobs, clock) if source else Run(store, benches, jobs, clock)
             )

@@ -1,6 +1,8 @@
 """Runs on several GPUs, and on one that is not theirs alone."""
 
 import os
+import subprocess
+import sys
 import threading
 from contextlib import ExitStack, closing
 from functools import partial
@@ -118,6 +120,29 @@ def test_a_gpu_that_cannot_be_used_costs_a_warning(three_gpus):
         benches.open_benches([], None, "all", None) as opened,
     ):
         assert [bench.name for bench in opened] == ["GPU 0", "GPU 2"]
+
+
+def test_a_gpu_that_is_late_for_a_budget_is_left_out_and_closed_when_it_comes():
+    come, closed, late = threading.Event(), threading.Event(), FakeBench()
+    late.close = closed.set
+    openers = {"late": lambda: come.wait(60) and late, "prompt": FakeBench}
+    with ExitStack() as stack:
+        with pytest.warns(AutotuneWarning, match="without late: .* in time for the budget"):
+            assert len(benches.open_all(openers, stack, patience_s=0.01)) == 1
+        come.set()
+        assert closed.wait(60)
+
+
+def test_ctrl_c_does_not_wait_for_a_gpu_that_is_still_opening():
+    program = """
+import contextlib, os, signal, time
+from autotune.tuner.benches import open_all
+signal.signal(signal.SIGINT, signal.default_int_handler)
+slow = lambda: (time.sleep(0.2), os.kill(os.getpid(), signal.SIGINT), time.sleep(600))
+open_all({"slow": slow}, contextlib.ExitStack())
+"""
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=60, check=False)
+    assert b"KeyboardInterrupt" in ended.stderr
 
 
 @pytest.mark.parametrize("gpus", [[3], [], [-1], "0", 2])

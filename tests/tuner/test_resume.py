@@ -1,9 +1,11 @@
 """What a run takes from the runs before it."""
 
 from concurrent.futures import ThreadPoolExecutor
+from itertools import count
 
 import pytest
 
+from autotune.tuner.bench import OUT_OF_MEMORY
 from autotune_kernels.config import BF16
 from autotune_kernels.fingerprint import kernel_hash
 from autotune_kernels.problem import Problem
@@ -81,3 +83,20 @@ def test_runs_side_by_side_and_a_retuned_bucket_keep_every_other_bucket(db):
     _, after = run_on(FakeBench(triton="3.7.0"), db, [2], 10, problems)
     assert len(before) == len(after) == 12
     assert [winner for winner in after if winner.m_max != 2] == [w for w in before if w.m_max != 2]
+
+
+@pytest.mark.parametrize("fitted", [0, 5])
+def test_configs_that_lacked_memory_are_made_up_for_by_the_next_run(db, fitted):
+    calls = count()
+
+    def cost(config, m, mode):
+        fits = config == BF16 or bench.raced or next(calls) < fitted
+        return plain_cost(config, m, mode) if fits else OUT_OF_MEMORY
+
+    run, winners = run_on(bench := FakeBench(cost), db)
+    if not fitted:
+        assert run.skipped == ["4096x4096 at M=9-16: no FP8 config could be timed: out of GPU memory"]
+        assert winners == []
+    run, winners = run_on(FakeBench(), db)
+    assert run.statuses == {"ok": 20 - fitted}
+    assert {winner.precision for winner in winners} == {"fp8"}

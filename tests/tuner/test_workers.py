@@ -11,13 +11,20 @@ from pathlib import Path
 import pytest
 
 from autotune import AutotuneError
+from autotune._buckets import buckets
+from autotune._records import config_of
 from autotune.tuner import gpu_bench
+from autotune.tuner.budget import Clock
+from autotune.tuner.cell import Cell, CellTuner
 from autotune.tuner.compile_pool import CompilePool
+from autotune.tuner.ledger import Ledger
 from autotune.tuner.worker import Worker
+from autotune_db.store import Store
 from autotune_kernels.config import BF16, Config
 from autotune_kernels.default import default_fp8
 from autotune_kernels.device import SHORT_NAMES
-from fake_bench import PROBLEM
+from autotune_kernels.legality import search_space
+from fake_bench import PROBLEM, FakeBench, run_on
 from faulty_workers import DIES, HANGS, RAISES, SOUND
 
 H100 = SHORT_NAMES["h100"]
@@ -105,3 +112,28 @@ def test_a_worker_that_cannot_start_says_why():
         pytest.raises(AutotuneError, match="no_such_module"),
     ):
         worker.call("anything", timeout_s=60)
+
+
+def test_an_unusable_compile_cache_ends_the_run_and_blames_no_config(db, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    with (
+        closing(gpu_bench.GpuBench("faulty_workers:Stopwatch")) as bench,
+        pytest.raises(AutotuneError, match=r"Not a directory.*TRITON_CACHE_DIR"),
+    ):
+        run_on(bench, db, [1], trials=1)
+    assert run_on(FakeBench(), db, [1], trials=1)[0].statuses == {"ok": 1}
+
+
+def test_a_budget_decides_among_what_it_has_and_leaves_a_slow_compile(db, monkeypatch):
+    monkeypatch.setattr(gpu_bench.GpuBench, "compiler", "faulty_workers:Compiler")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(3))
+    default = default_fp8(PROBLEM, 1, H100)
+    space = [default, next(c for c in search_space(PROBLEM, 1, H100) if c.params.get("stages") == HANGS)]
+    with closing(gpu_bench.GpuBench("faulty_workers:Stopwatch")) as bench, Store(db) as store:
+        bench.space = lambda *_: space
+        outcomes = []
+        clock = Clock(100, now=lambda: 95 * len(outcomes))
+        CellTuner(bench, Ledger(store, bench), clock, outcomes.append).tune(Cell(PROBLEM, *buckets([1])), 2)
+        assert [outcome.status for outcome in outcomes] == ["ok"]
+        assert {config_of(winner.fp8) for winner in store.winners()} == {default}

@@ -10,8 +10,7 @@ from autotune.engines.families import ENGINE_FAMILIES
 from autotune.engines.installed import installed
 from autotune.engines.kernel import EngineKernel, meta_operands
 from autotune.tuner.bench import Outcome
-from autotune.tuner.compiler import Compiler
-from autotune.tuner.worker import describe
+from autotune.tuner.compiler import Compiler, failure_of
 from autotune_kernels.config import Config
 from autotune_kernels.device import Device
 from autotune_kernels.problem import Problem
@@ -26,7 +25,7 @@ class EngineCompiler(Compiler):
         try:
             _compiling(config.kernel, self._device)(row, *meta_operands(problem, m))
         except Exception as error:  # Triton's compiler raises errors of many kinds
-            return Outcome("compile_error", detail=describe(error))
+            return failure_of(error)
         return None
 
 
