@@ -3,7 +3,7 @@
 import hashlib
 
 from autotune._buckets import buckets
-from autotune.tuner.bench import Outcome
+from autotune.tuner.bench import Outcome, never
 from autotune.tuner.cell import Cell
 from autotune.tuner.plan import by_layer
 from autotune.tuner.run import Run
@@ -51,8 +51,10 @@ class FakeBench:
     def space(self, problem, m):
         return sorted(search_space(problem, m, self.device), key=scattered)[: self.space_size]
 
-    def measure(self, problem, m, configs, enough=None):
+    def measure(self, problem, m, configs, enough=never):
         for config in configs:
+            if enough():
+                return
             outcome = self._outcome(config, m, "graph")
             self.measured.append((problem, m, config))
             yield config, outcome

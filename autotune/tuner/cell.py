@@ -9,7 +9,7 @@ from typing import NamedTuple
 from autotune._buckets import Bucket
 from autotune.tuner.bench import OUT_OF_MEMORY, Bench, Outcome, times
 from autotune.tuner.budget import Clock
-from autotune.tuner.finals import NoVerdict, Verdict, decide, finalists
+from autotune.tuner.finals import NoVerdict, Verdict, decide, finalists, portable
 from autotune.tuner.ledger import Ledger
 from autotune.tuner.search import Search
 from autotune_db.records import Mode
@@ -38,7 +38,7 @@ class CellTuner:
     clock: Clock
     on_outcome: Callable[[Outcome], None]
 
-    def tune(self, cell: Cell, trials: int) -> bool:
+    def tune(self, cell: Cell, trials: int, *, is_half: bool = False) -> bool:
         """Measures until `trials` distinct configs are known or time is up, then stores each mode's verdict.
 
         False if that had all been done before. Raises NoVerdict if there is nothing to compare.
@@ -47,16 +47,12 @@ class CellTuner:
         space = bench.space(problem, bucket.m)
         known = ledger.outcomes(problem, bucket.m, "search")
         in_space = set(space)
-        known = {
-            config: outcome
-            for config, outcome in known.items()
-            if config in in_space and outcome != OUT_OF_MEMORY
-        }
+        known = {config: outcome for config, outcome in known.items() if config in in_space}
         if len(known) >= min(trials, len(space)) and self._is_decided(cell, known):
             # A longer search may have been killed between the halves.
             return ledger.is_halved(*cell) and self._tune_halves(cell, trials)
 
-        outcomes = self._search(cell, trials, space, known)
+        outcomes = self._search(cell, trials, space, known, is_half)
         searched = times(outcomes)
         verdicts = {mode: self._decide(cell, mode, searched) for mode in bench.modes}
         if not searched and OUT_OF_MEMORY in outcomes.values():
@@ -72,7 +68,7 @@ class CellTuner:
         return True
 
     def _search(
-        self, cell: Cell, trials: int, space: list[Config], known: dict[Config, Outcome]
+        self, cell: Cell, trials: int, space: list[Config], known: dict[Config, Outcome], is_half: bool
     ) -> dict[Config, Outcome]:
         problem, m = cell.problem, cell.bucket.m
         search = Search(space, problem, seed=m)
@@ -80,11 +76,10 @@ class CellTuner:
             if outcome.status != "unavailable":  # memory, say, may have come free since
                 search.tell(config, outcome)
         self._seed(search, cell)
-        default = default_fp8(problem, m, self.bench.device)
-        needed = {default} & {*space}  # a verdict must not fall behind it
 
         def enough() -> bool:
-            return self.clock.is_up and bool(times(search.outcomes)) and needed <= search.outcomes.keys()
+            # A half's verdict hides the whole's, so it gets its whole batch.
+            return self.clock.is_up and not is_half and self._can_decide(cell, space, search.outcomes)
 
         while batch := search.ask(min(BATCH, max(trials - len(search.outcomes), 0))):
             for config, outcome in self.bench.measure(problem, m, batch, enough):
@@ -94,6 +89,11 @@ class CellTuner:
             if self.clock.is_up:
                 break
         return search.outcomes
+
+    def _can_decide(self, cell: Cell, space: list[Config], outcomes: dict[Config, Outcome]) -> bool:
+        """A verdict must not fall behind the default, and needs a portable config for its runner-up."""
+        default = default_fp8(cell.problem, cell.bucket.m, self.bench.device)
+        return bool(portable(times(outcomes))) and (default in outcomes or default not in space)
 
     def _seed(self, search: Search, cell: Cell) -> None:
         problem, m, device = cell.problem, cell.bucket.m, self.bench.device
@@ -114,7 +114,7 @@ class CellTuner:
         worked = False
         for half, share in zip(cell.bucket.halves, (trials, cdiv(2 * trials, 3)), strict=False):
             if not self.clock.is_up:
-                worked |= self.tune(Cell(cell.problem, half), share)
+                worked |= self.tune(Cell(cell.problem, half), share, is_half=True)
         return worked
 
     def _is_decided(self, cell: Cell, known: dict[Config, Outcome]) -> bool:

@@ -68,7 +68,7 @@ def finalists(searched: Mapping[Config, float], problem: Problem, mode: Mode) ->
     else:
         near = (config for config, time_us in searched.items() if time_us <= least_us + _HOST_SPREAD_US)
         field = _best_of_each(near, lambda config: kind_of(config, problem))
-    return list(dict.fromkeys(field + _portable(searched)[:1]))
+    return list(dict.fromkeys(field + portable(searched)[:1]))
 
 
 def _best_of_each(fastest_first: Iterable[Config], group_of: Callable[[Config], object]) -> list[Config]:
@@ -110,9 +110,9 @@ def decide(
     best = pool[0] if pool else None
     if best and incumbent in pool and top[incumbent] <= top[best] * MARGIN:
         best = incumbent
-    runner_up = next((config for config in _portable(fp8) if config != best), None)
+    runner_up = next((config for config in portable(fp8) if config != best), None)
     return Verdict(bool(ahead), best, runner_up, top, tuple(races))
 
 
-def _portable(configs: Iterable[Config]) -> list[Config]:
+def portable(configs: Iterable[Config]) -> list[Config]:
     return [config for config in configs if FAMILIES[config.kernel].portable]

@@ -3,18 +3,22 @@
 import math
 import threading
 from collections import Counter
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from autotune import AutotuneError, InputError
+from autotune import AutotuneError, InputError, tune
 from autotune._records import bucket_of
 from autotune.tuner import plan
 from autotune.tuner.budget import Clock, seconds_of
 from autotune.tuner.crew import Crew
+from autotune.tuner.finals import portable
 from autotune.tuner.run import Run
 from autotune_db.store import Store
+from autotune_kernels.default import default_fp8
+from autotune_kernels.device import SHORT_NAMES
 from autotune_kernels.problem import Problem
 from fake_bench import PROBLEM, FakeBench, plain_cost, stepped_cost
 
@@ -95,6 +99,40 @@ def test_halves_that_the_budget_left_out_are_tuned_later(db):
     assert {bucket_of(winner) for winner in winners} == {(513, 1024)}
     winners = run_for(10**6, db, weights, trials=9, cost=stepped_cost)[3]
     assert {bucket_of(winner) for winner in winners} >= {(513, 768), (769, 1024)}
+
+
+def run_out_at(db, top, m, cost):
+    """The searches' time is up from the first config that is timed at that M."""
+    now = [0]
+    bench = FakeBench(lambda *args: now.append(95 if args[1] == m else now[-1]) or cost(*args))
+    with Store(db) as store:
+        jobs = plan.deepening(plan.layer_weights(PROBLEM, 1, [top]), 9)
+        Run(store, [bench], jobs, Clock(100, now=lambda: now[-1])).tune()
+        return [config for _, at, config in bench.measured if at == m], store.winners()
+
+
+def test_a_search_that_is_cut_short_has_the_default_and_a_runner_up(db):
+    measured, winners = run_out_at(
+        db, 128, 128, lambda c, *_: {"bf16": 20.0, "hopper": 10.0}.get(c.kernel, 15.0)
+    )
+    assert default_fp8(PROBLEM, 128, SHORT_NAMES["h100"]) in measured
+    assert len(measured) < 9
+    assert {(w.fp8.kernel, w.runner_up is None) for w in winners} == {("hopper", False)}
+
+
+def test_a_half_is_not_cut_short(db):
+    *before_the_last, _ = run_out_at(db, 1024, 768, stepped_cost)[0]
+    assert default_fp8(PROBLEM, 768, SHORT_NAMES["h100"]) in before_the_last
+    assert portable(before_the_last)
+
+
+def test_a_run_gives_late_gpus_a_tenth_of_its_budget(db, monkeypatch):
+    opener = Mock(side_effect=AutotuneError("enough"))
+    monkeypatch.setattr("autotune.tuner.tune.open_benches", opener)
+    for budget, patience_s in (("5m", 30), ("10s", 3), (None, None)):
+        with pytest.raises(AutotuneError, match="enough"):
+            tune(shapes="64x64", budget=budget)
+        assert opener.call_args.args[-1] == patience_s
 
 
 def run_until_cut(db, ms, hangs_at, cost):

@@ -1,7 +1,6 @@
 """What a run takes from the runs before it."""
 
 from concurrent.futures import ThreadPoolExecutor
-from itertools import count
 
 import pytest
 
@@ -85,18 +84,18 @@ def test_runs_side_by_side_and_a_retuned_bucket_keep_every_other_bucket(db):
     assert [winner for winner in after if winner.m_max != 2] == [w for w in before if w.m_max != 2]
 
 
-@pytest.mark.parametrize("fitted", [0, 5])
-def test_configs_that_lacked_memory_are_made_up_for_by_the_next_run(db, fitted):
-    calls = count()
-
-    def cost(config, m, mode):
-        fits = config == BF16 or bench.raced or next(calls) < fitted
-        return plain_cost(config, m, mode) if fits else OUT_OF_MEMORY
-
-    run, winners = run_on(bench := FakeBench(cost), db)
-    if not fitted:
-        assert run.skipped == ["4096x4096 at M=9-16: no FP8 config could be timed: out of GPU memory"]
-        assert winners == []
+def test_a_bucket_whose_search_lacked_memory_is_skipped_and_the_next_run_tunes_it(db):
+    run, winners = run_on(FakeBench(lambda config, m, mode: 20.0 if config == BF16 else OUT_OF_MEMORY), db)
+    assert run.skipped == ["4096x4096 at M=9-16: no FP8 config could be timed: out of GPU memory"]
+    assert winners == []
     run, winners = run_on(FakeBench(), db)
-    assert run.statuses == {"ok": 20 - fitted}
+    assert run.statuses == {"ok": 20}
     assert {winner.precision for winner in winners} == {"fp8"}
+
+
+def test_configs_that_never_fit_leave_a_second_run_nothing_to_do(db):
+    bench = FakeBench(
+        lambda config, *at: OUT_OF_MEMORY if config.kernel == "swapped" else plain_cost(config, *at)
+    )
+    assert run_on(bench, db)[0].statuses["unavailable"]
+    assert run_on(bench, db)[0].tuned == 0

@@ -10,7 +10,7 @@ from autotune._records import config_of
 from autotune.engines.installed import Installed
 from autotune.engines.nearest import row_at
 from autotune.engines.winners import engine_layer
-from autotune.tuner.bench import Bench
+from autotune.tuner.bench import Bench, Outcome, times
 from autotune.tuner.budget import Clock
 from autotune.tuner.cell import Cell, CellTuner
 from autotune.tuner.engine.finals import decide_row, race_points
@@ -52,6 +52,10 @@ class _EngineLedger(Ledger):
 class _RowTuner(CellTuner):
     source: Installed
     store: Store
+
+    def _can_decide(self, cell: Cell, space: list[Config], outcomes: dict[Config, Outcome]) -> bool:
+        """What the engine runs today is in the finals whatever was searched."""
+        return bool(times(outcomes))
 
     def _seed(self, search: Search, cell: Cell) -> None:
         family, problem, m = self.source.family, cell.problem, cell.bucket.m
