@@ -37,7 +37,9 @@ def shipped_gpus() -> dict[str, Gpu]:
 
 
 def shipped_models(gpu: Gpu) -> list[str]:
-    return sorted({path.name.removesuffix(SUFFIX).split(".", 2)[2] for path in _paths(gpu)})
+    """As `--model` takes them: the table of `llama-70b-tp4` is for `llama-70b --tp 4`."""
+    names = {path.name.removesuffix(SUFFIX).split(".", 2)[2] for path in _paths(gpu)}
+    return sorted(name.replace("-tp", " --tp ") for name in names)
 
 
 def shipped_winners(gpu: Gpu, on_fault: OnFault) -> list[Winner]:

@@ -72,8 +72,8 @@ def test_a_recipe_narrows_them_and_the_usual_one_comes_first(cli):
 def test_the_models_are_named_where_a_user_looks_for_another(cli):
     for model in ("qwen2.5-7b", "llama-70b-tp4"):
         ship(*whole(), model=model)
-    assert "(llama-70b-tp4, qwen2.5-7b)" in cli("show --gpu h100 --model llama-70b").stderr
-    assert ": llama-70b-tp4, qwen2.5-7b" in cli("doctor --gpu h100").stdout
+    assert "(llama-70b --tp 4, qwen2.5-7b)" in cli("show --gpu h100 --model llama-70b").stderr
+    assert ": llama-70b --tp 4, qwen2.5-7b" in cli("doctor --gpu h100").stdout
 
 
 def test_an_export_of_both_answers_as_lookup_did(cli, monkeypatch):
