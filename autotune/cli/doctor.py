@@ -85,6 +85,7 @@ def doctor(
             _flags(db="URL" if db and is_address(db) else db),
             is_elsewhere=device is None or as_gpu(device) not in gpus,
             fused=workload_of(model, None, tp, "fused") if model and not layout else None,
+            table=table or [],
         )
         findings += check_winners(coverage, subject, asked)
         if shipped and not gpus:

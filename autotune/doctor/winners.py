@@ -29,6 +29,8 @@ class Question(NamedTuple):
     """Whether the winners are for a GPU that this machine does not have."""
     fused: Workload | None
     """The model as an engine runs it, if no layout was named."""
+    table: Sequence[Winner]
+    """The winners in AUTOTUNE_TABLE, which a run does not replace."""
 
     def step(self, setting: Setting, winners: Sequence[Winner] = (), *more: str) -> str:
         return "on that GPU: " * self.is_elsewhere + self.command(setting, winners, *more)
@@ -87,7 +89,8 @@ def check_winners(coverage: Coverage, device: Device | None, asked: Question) ->
         if here in (None, w.gpu) and (not sizes or (w.layer.n, w.layer.k) in sizes)
     ]:
         message = f"lookup passes over {counted(len(unusable), 'winner')} that this release cannot run"
-        step = f"upgrade fp8-autotune if a newer one wrote them, or: {asked.step(Setting.of(unusable[0]))}"
+        retune = asked.step(Setting.of(unusable[0]), unusable)
+        step = f"upgrade fp8-autotune if a newer one wrote them, or: {retune}"
         yield Finding("winners", "problem", message, step)
 
 
@@ -123,7 +126,10 @@ def _check_setting(coverage: Coverage, setting: Setting, asked: Question, in_use
         yield Finding("winners", "note", message, asked.step(setting, winners))
     if old := [winner for winner in winners if is_stale(winner) and source_of(winner) == "tuned"]:
         message = f"{title}: {counted(len(old), 'winner')} stale: Triton or the kernel has changed"
-        yield Finding("winners", "problem", message, asked.step(setting, old, *_m_flags(old)))
+        step = asked.step(setting, old, *_m_flags(old))
+        if not set(map(id, old)).isdisjoint(map(id, asked.table)):
+            step = f"unset AUTOTUNE_TABLE, or export it again after: {step}"
+        yield Finding("winners", "problem", message, step)
     if old := [winner for winner in shipped if is_stale(winner)]:
         message = (
             f"{title}: {counted(len(old), 'shipped winner')} stale: measured with {tritons_of(old)}, "

@@ -126,7 +126,15 @@ def test_a_table_counts_and_a_shapes_file_asks_only_for_its_m(doctor, h100, monk
 
 def test_a_winner_that_cannot_run_is_a_problem(doctor, h100):
     store(winner(fp8=Pick("future", {}, "0" * 16, 8.0)))
-    assert "1 winner that this release cannot run" in doctor(problems=1)
+    found = doctor(problems=1)
+    assert "1 winner that this release cannot run" in found
+    assert f"wrote them, or: autotune run {LAYER}" in found
+
+
+def test_a_stale_table_must_be_exported_again(doctor, h100, monkeypatch):
+    write_table(Path("t.json"), [winner(provenance=OLD_TRITON)])
+    monkeypatch.setenv("AUTOTUNE_TABLE", "t.json")
+    assert f"-> unset AUTOTUNE_TABLE, or export it again after: autotune run {LAYER}" in doctor(problems=1)
 
 
 def test_settings(doctor, h100, monkeypatch):
