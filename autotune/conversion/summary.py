@@ -13,6 +13,7 @@ from torch import nn
 
 from autotune._buckets import Bucket
 from autotune._choice import Choice
+from autotune._sizes import memory_size
 from autotune.conversion import sites
 from autotune.conversion.plan import Cell, Plan
 from autotune.layers.linear import Linear
@@ -101,8 +102,8 @@ def summarize(
         both = {layer.name for layer in layers if layer.weights == "both"}
         used = sum(plan.fp8_bytes + plan.wide_bytes * (path in both) for path, plan in in_fp8.items())
         notes.append(
-            f"The FP8 layers take {_size(used)}, {used / wide:.0%} of their {_size(wide)} in BF16; "
-            f"memory_budget is {memory_budget:.0%}."
+            f"The FP8 layers take {memory_size(used)}, {used / wide:.0%} of their {memory_size(wide)} "
+            f"in BF16; memory_budget is {memory_budget:.0%}."
         )
     return Summary(tuple(layers), bytes_before, model_bytes(model), tuple(notes))
 
@@ -127,7 +128,8 @@ def _lines(summary: Summary) -> Iterator[str]:
         f"Linear layers: {kinds.count('fp8')} in FP8, {kinds.count('both')} in FP8 and BF16, "
         f"{kinds.count('bf16')} in BF16, {kinds.count(None)} left alone."
     )
-    yield f"Model memory: {_size(summary.bytes_before)} before, {_size(summary.bytes_after)} after."
+    before, after = memory_size(summary.bytes_before), memory_size(summary.bytes_after)
+    yield f"Model memory: {before} before, {after} after."
     yield from summary._notes
     has_fp8 = any(cell.fp8.precision == "fp8" for layer in summary.layers for cell in layer._cells)
     if has_fp8 and (shapes := ", ".join(f"{n}x{k}" for n, k in summary.untuned)):
@@ -196,8 +198,3 @@ def _names(names: Sequence[str]) -> str:
     runs = [[index for _, index in run] for _, run in groupby(enumerate(indices), lambda p: p[1] - p[0])]
     spans = ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
     return f"{before}{{{spans}}}{after}"
-
-
-def _size(count: int) -> str:
-    unit, shift = ("GiB", 30) if count >> 30 else ("MiB", 20) if count >> 20 else ("KiB", 10)
-    return f"{count / (1 << shift):.2f} {unit}"

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullLocator
 
+from autotune._sizes import memory_size
 from autotune.report.html import svg
 from autotune.report.html.study import Memory, Point
-from autotune.report.html.units import duration, size
+from autotune.report.html.units import duration
 
 _WIDTH = 330
 
@@ -55,6 +56,6 @@ def memory_chart(memory: Memory) -> str:
         for row, (name, count, colour) in enumerate(bars):
             axes.barh(row, count, height=0.36, color=colour)
             axes.text(0, row - 0.3, name)
-            axes.text(memory.both, row - 0.3, f"{size(count)}, {count / memory.bf16:.0%}", ha="right")
+            axes.text(memory.both, row - 0.3, f"{memory_size(count)}, {count / memory.bf16:.0%}", ha="right")
 
     return svg.draw(_WIDTH, 180, paint)

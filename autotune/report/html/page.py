@@ -11,6 +11,7 @@ import jinja2
 from markupsafe import Markup
 
 from autotune._records import bucket_of, config_of, is_stale, source_of
+from autotune._sizes import memory_size
 from autotune.report import coverage
 from autotune.report.html import charts, speed_map, units, verdict
 from autotune.report.html.study import Point, Study
@@ -32,7 +33,7 @@ def render(studies: Sequence[Study]) -> str:
     environment.filters |= {
         "ratio": units.ratio,
         "duration": units.duration,
-        "size": units.size,
+        "size": memory_size,
         "counted": counted,
     }
     environment.tests["stale"] = is_stale

@@ -12,7 +12,3 @@ def ratio(value: float) -> str:
 def duration(time_us: float) -> str:
     value, unit = (time_us, "µs") if time_us < 999.5 else (time_us / 1e3, "ms")
     return f"{value:.3g} {unit}" if value < 999.5 else f"{value / 1e3:.3g} s"
-
-
-def size(count: int) -> str:
-    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.3g} MB"
