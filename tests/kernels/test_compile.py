@@ -95,6 +95,17 @@ def test_no_barrier_is_set_up_and_left_unused(name, barriers):
     assert ptx.count("mbarrier.init") == barriers
 
 
+@pytest.mark.parametrize("name", ["precise", "precise-sided-plain", "precise-teams"])
+def test_a_stage_is_freed_only_once_every_warp_has_read_its_scales(name):
+    """One thread frees a stage for its team. The order is the compiler's doing: the source has no barrier."""
+    problem, device = Problem(4096, 4096, "blockwise"), TARGETS["sm90"]
+    sass = assert_fits(configs_for(problem, device, pdl=True)[name], problem, device).asm["sass"]
+    kinds = r"(?P<wait>TRYWAIT)|(?P<read>LDS R\d)|(?P<sync>BAR\.SYNC)|(?P<free>ARRIVE\.TRANS64\.A1T0)"
+    events = " ".join(found.lastgroup for found in re.finditer(kinds, sass))
+    in_order = " ".join(re.findall(r"wait (?:sync |read )+sync free", events))
+    assert in_order.count("read") == events.count("read") > 0
+
+
 def test_small_batches_reach_the_fp8_tensor_cores():
     problem, device = Problem(4096, 4096), TARGETS["sm90"]
     config = Config("swapped", FAMILIES["swapped"].guess(problem, 4, device))
