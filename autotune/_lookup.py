@@ -44,27 +44,27 @@ def lookup(
 def _answer(
     n: int, k: int, gpu: str | None, recipe: str, precise: bool, static: bool, mode: str, fallback: bool
 ) -> tuple[Sequence[int], Sequence[Choice | None]]:
-    from autotune import _gpus, _routes, _sources
+    from autotune._resolve import dispatch_table, gpus, sources
 
     try:
         n, k = operator.index(n), operator.index(k)  # They may be NumPy's integers.
     except TypeError:
         raise InputError(f"N and K must be whole numbers, not {n!r} and {k!r}") from None
-    problem = _routes.make_problem(n, k, recipe, precise, static)
-    device = _gpus.current_device() if gpu is None else _sources.sources().device_named(gpu)
-    edges, legs = _routes.route(problem, device, mode, fallback)
-    answer = edges, [leg.choice if leg.allowed else None for leg in legs]
+    problem = dispatch_table.make_problem(n, k, recipe, precise, static)
+    device = gpus.current_device() if gpu is None else sources.sources().device_named(gpu)
+    edges, entries = dispatch_table.dispatch_table(problem, device, mode, fallback)
+    answer = edges, [entry.choice if entry.allowed else None for entry in entries]
     # Among unlike GPUs, "this process's GPU" can change from one call to the next.
-    if gpu is not None or _gpus.all_alike():
+    if gpu is not None or gpus.all_alike():
         _answers[n, k, gpu, recipe, precise, static, mode, fallback] = answer
     return answer
 
 
 def reload() -> None:
     """Reads the environment, the table and the database again. Layers already built keep their choices."""
-    from autotune import _gpus, _routes, _sources
+    from autotune._resolve import dispatch_table, gpus, sources
 
-    _gpus.visible_devices.cache_clear()
-    _sources.sources.cache_clear()
-    _routes.route.cache_clear()
+    gpus.visible_devices.cache_clear()
+    sources.sources.cache_clear()
+    dispatch_table.dispatch_table.cache_clear()
     _answers.clear()

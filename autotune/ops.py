@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from autotune._errors import InputError
-from autotune._routes import make_problem
+from autotune._resolve.dispatch_table import make_problem
 from autotune.layers.dispatch import gpu_behind
 from autotune.layers.quantized_input import QuantizedInput, static_scale
 from autotune_kernels import reference
@@ -157,7 +157,7 @@ def _kernel(
     kinds = tuple(None if t is None else (t.dtype, t.data_ptr() % 16 == 0) for t in tensors)
     key = make, x.shape[1], x.device, scaling, kinds, strides
     if key not in _kernels:
-        from autotune_kernels.gpu.pieces import BY_SIZE
+        from autotune_kernels.gpu.common import BY_SIZE
 
         device = gpu_behind(x.device)
         assert device is not None

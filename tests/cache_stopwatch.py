@@ -3,10 +3,10 @@
 import torch
 import triton
 
-from autotune.engines.families import ENGINE_FAMILIES
-from autotune.engines.installed import installed
-from autotune.engines.kernel import EngineKernel, input_operand, weight_operand
-from autotune.tuner.bench import Outcome
+from autotune.engines.tables.families import ENGINE_FAMILIES
+from autotune.engines.tables.installed import installed
+from autotune.engines.tables.kernel import EngineKernel, input_operand, weight_operand
+from autotune.tuner.backends.base import Outcome
 from autotune.tuner.engine.stopwatch import EngineStopwatch
 from autotune_kernels.device import SHORT_NAMES
 from autotune_kernels.gpu.target import compile_only_for

@@ -3,7 +3,7 @@ import os
 import pytest
 
 import autotune
-from autotune._shipped import SWITCH
+from autotune._resolve.shipped import SWITCH
 
 
 @pytest.fixture(autouse=True)

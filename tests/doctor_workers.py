@@ -3,7 +3,7 @@
 import os
 import signal
 
-from autotune.tuner.bench import Outcome
+from autotune.tuner.backends.base import Outcome
 from autotune_kernels.device import SHORT_NAMES, Device
 
 GPUS = SHORT_NAMES | {"l40s": Device("NVIDIA L40S", 89, 142), "a100": Device("NVIDIA A100", 80, 108)}
@@ -18,7 +18,7 @@ class Compiler:
             os.kill(os.getpid(), signal.SIGKILL)
 
 
-class Stopwatch:
+class BenchmarkWorker:
     def __init__(self, layers_at_once):
         if os.environ.get("FAKE_GPU") == "broken":
             raise ImportError("libcudart.so is missing")

@@ -5,7 +5,7 @@ import signal
 import time
 from pathlib import Path
 
-from autotune.tuner.bench import Outcome
+from autotune.tuner.backends.base import Outcome
 from autotune_kernels.device import SHORT_NAMES, Device
 
 SOUND, DIES, HANGS, RAISES = 3, 4, 5, 6
@@ -22,7 +22,7 @@ def misbehave(config):
         raise RuntimeError("an illegal memory access was encountered")
 
 
-class Stopwatch:
+class BenchmarkWorker:
     def __init__(self, layers_at_once=1):
         pass
 
@@ -54,7 +54,7 @@ class Compiler(SoundCompiler):
         misbehave(config)
 
 
-class PinnedStopwatch(Stopwatch):
+class PinnedStopwatch(BenchmarkWorker):
     """Gives the GPU that it can see as its driver's version. GPU 1 is too old for FP8."""
 
     def describe(self):
@@ -67,7 +67,7 @@ class PinnedStopwatch(Stopwatch):
         )
 
 
-class DyingStopwatch(Stopwatch):
+class DyingStopwatch(BenchmarkWorker):
     """GPU 1 dies at the first config that it times. As with the real one, a new process still starts."""
 
     def __init__(self, layers_at_once):

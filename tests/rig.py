@@ -8,8 +8,8 @@ import torch
 import autotune
 from autotune_kernels import reference
 from autotune_kernels.device import SHORT_NAMES, device_of
-from autotune_kernels.families import FAMILIES
 from autotune_kernels.problem import Problem
+from autotune_kernels.registry import FAMILIES
 from kernel_cases import RECIPES, configs_for
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"

@@ -4,11 +4,11 @@ import json
 import sys
 from contextlib import contextmanager
 
-from autotune.engines.families import ENGINE_FAMILIES, engine_space
-from autotune.engines.installed import KERNEL_FILES, TESTED_VERSIONS
+from autotune.engines.tables.families import ENGINE_FAMILIES, engine_space
+from autotune.engines.tables.installed import KERNEL_FILES, TESTED_VERSIONS
 from autotune.engines.winners import engine_layer
 from autotune_db.records import Gpu, Pick, Provenance, Winner
-from fake_bench import FakeBench, scattered
+from fake_backend import FakeBackend, scattered
 
 VLLM = ENGINE_FAMILIES["vllm-blockwise"]
 GPU = "NVIDIA H100 80GB HBM3"
@@ -96,17 +96,17 @@ def fake_gpu(monkeypatch, cost=usual_cost):
     opened = []
 
     @contextmanager
-    def open_benches(cells, replay, gpus, ray, source, patience_s):
-        benches = [FakeBench(cost) for _ in gpus or [0]]
-        for bench in benches if source else ():
-            bench.modes, bench.kernel_hash = ("graph",), lambda kernel: source.kernel_hash()
-            bench.space = lambda problem, m, on=bench.device: list(
+    def open_backends(tasks, replay, gpus, ray, source, patience_s):
+        backends = [FakeBackend(cost) for _ in gpus or [0]]
+        for backend in backends if source else ():
+            backend.modes, backend.kernel_hash = ("graph",), lambda kernel: source.kernel_hash()
+            backend.space = lambda problem, m, on=backend.device: list(
                 engine_space(source.family, problem, m, on)
             )
-        opened.extend(benches)
-        yield benches
+        opened.extend(backends)
+        yield backends
 
-    monkeypatch.setattr("autotune.tuner.tune.open_benches", open_benches)
+    monkeypatch.setattr("autotune.tuner.tune.open_backends", open_backends)
     return opened
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from autotune._shipped import SWITCH
+from autotune._resolve.shipped import SWITCH
 from lookup.samples import K, N, ship, winner
 
 ROOT = Path(__file__).parents[1]

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from autotune._errors import InputError
-from autotune._routes import make_problem
-from autotune._sources import sources
+from autotune._resolve.dispatch_table import make_problem
+from autotune._resolve.sources import sources
 from autotune.checkpoints.checkpoint import Checkpoint
 from autotune.checkpoints.matching import match
 from autotune.checkpoints.meta_buffers import computed_buffers

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from autotune._errors import InputError
-from autotune._routes import MODES
+from autotune._resolve.dispatch_table import MODES
 from autotune.checkpoints.tensor_files import read_object, write_object
 from autotune_kernels.problem import RECIPES
 

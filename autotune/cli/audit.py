@@ -43,7 +43,7 @@ def audit(
       autotune audit configs/ --engine vllm
       autotune audit configs/ --engine sglang --model deepseek-v3 --tp 8
     """
-    from autotune.engines.audit import audit_tables
+    from autotune.engines.audit.run import audit_tables
 
     if model is not None:
         served = options.named_workload(model, None, tp or (1,), "fused")

@@ -50,20 +50,20 @@ def bench(
     Example:
       autotune bench --model llama-8b --m 1,16,1024
     """
-    from autotune import _gpus, _routes
-    from autotune.report.race import Cell, own_kernel_cells, race_report, scores
+    from autotune._resolve import dispatch_table, gpus
+    from autotune.report.benchmark import Cell, own_kernel_cells, race_report, scores
 
     workload = options.named_workload(model, shapes, tp, layout)
     recipe, static = workload.numerics(recipe, static or None)
     # This refuses flags that do not go together, and knows which recipes are always precise.
-    precise = _routes.make_problem(1, 1, recipe, precise, static).precise
+    precise = dispatch_table.make_problem(1, 1, recipe, precise, static).precise
 
     with serving_from(db):
         # Asked here so that the answer does not wait for torch to load.
-        if (device := _gpus.current_device()) is None:
+        if (device := gpus.current_device()) is None:
             raise AutotuneError("there is no GPU here, and `bench` times real kernels")
 
-        from autotune.tuner.race import race_installed
+        from autotune.benchmark.compare import race_installed
 
         heats = race_installed(workload.shapes, m, recipe=recipe, precise=precise, static=static, mode=mode)
         with click.progressbar(

@@ -44,7 +44,7 @@ def stored_winners(location: Location) -> list[Winner]:
 @contextmanager
 def serving_from(db: str | None) -> Iterator[None]:
     """Has lookup and `Linear` answer from this database. They never connect to a server, so this does."""
-    from autotune._sources import in_place_of_the_database
+    from autotune._resolve.sources import in_place_of_the_database
 
     try:
         location = locate_to_read(db)

@@ -45,9 +45,9 @@ def doctor(
       autotune doctor --model llama-8b
       autotune doctor --model llama-8b --gpu h100
     """
-    from autotune._records import as_gpu
-    from autotune._shipped import shipped_gpus
-    from autotune._sources import find_device
+    from autotune._resolve.records import as_gpu
+    from autotune._resolve.shipped import shipped_gpus
+    from autotune._resolve.sources import find_device
     from autotune.doctor.install import check_settings, check_versions, versions
     from autotune.doctor.kernels import check_gpu_and_kernels
     from autotune.doctor.sources import check_database, check_shipped, check_table

@@ -8,13 +8,12 @@ from pathlib import Path, PurePosixPath
 
 from autotune._errors import AutotuneError
 from autotune.cli.output import say, warn
-from autotune.engines.families import family_for
 from autotune.engines.formats import ENGINES
-from autotune.engines.installed import KERNEL_FILES, installed
-from autotune.engines.reading import FoundTable
-from autotune.engines.tables import Table, tables_of
+from autotune.engines.tables.export import Table, tables_of, write_tables
+from autotune.engines.tables.families import family_for
+from autotune.engines.tables.importing import FoundTable
+from autotune.engines.tables.installed import KERNEL_FILES, installed
 from autotune.engines.winners import is_stale
-from autotune.engines.writing import write_tables
 from autotune.report.words import counted
 from autotune_db.records import Winner
 from autotune_db.store import Store

@@ -40,7 +40,7 @@ def import_(sources: tuple[str, ...], db: str | None) -> None:
       autotune import node7/autotune.db --db postgresql://tuner@db.example.com/tuning
     """
     from autotune.cli.engine_tables import import_tables
-    from autotune.engines.reading import is_engine_table, read_engine_table
+    from autotune.engines.tables.importing import is_engine_table, read_engine_table
     from autotune_db.importing import read_source
     from autotune_db.store import Store
 
@@ -81,8 +81,8 @@ def _merge(store: Store, winners: list[Winner], route: str) -> None:
 
 def _faults(winner: Winner) -> Iterator[str]:
     """Why each of its configs that cannot run, cannot."""
-    from autotune._records import as_device, config_of
-    from autotune._routes import make_problem
+    from autotune._resolve.dispatch_table import make_problem
+    from autotune._resolve.records import as_device, config_of
     from autotune.engines.winners import family_of
     from autotune_kernels.legality import why_illegal
 

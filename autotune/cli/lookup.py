@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 import click
 
-from autotune import _gpus, _lookup
+from autotune import _lookup
 from autotune._choice import Choice
+from autotune._resolve import gpus
 from autotune.cli import completion, options
 from autotune.cli.database import serving_from
 from autotune.cli.output import note, print_json, say
@@ -63,7 +64,7 @@ def lookup(
             mode=mode,
             fallback=not no_fallback,
         )
-    if gpu is None and _gpus.current_device() is None:
+    if gpu is None and gpus.current_device() is None:
         note("There is no GPU here. To ask about one, add --gpu h100.")
     if as_json:
         print_json(vars(choice))

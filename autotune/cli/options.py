@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from autotune._buckets import MAX_M
+from autotune._resolve.buckets import MAX_M
 from autotune.cli import completion
 from autotune.cli.output import note
 from autotune_kernels.problem import RECIPES

@@ -44,8 +44,8 @@ def report(
     Example:
       autotune report --out llama.html --model llama-8b --gpu h100
     """
-    from autotune._gpus import current_device
-    from autotune._records import as_gpu
+    from autotune._resolve.gpus import current_device
+    from autotune._resolve.records import as_gpu
     from autotune.report.coverage import Coverage
     from autotune.report.html.file import check_replaceable, write_report
     from autotune.report.html.study import studies

@@ -28,7 +28,7 @@ class Selection(NamedTuple):
 
     def merged(self) -> list[Winner]:
         """Both, less each shipped winner that would outrank a user's if they were in one table."""
-        from autotune._records import bucket_of
+        from autotune._resolve.records import bucket_of
 
         own = defaultdict(list)
         for winner in self.winners if self.shipped else ():
@@ -53,7 +53,7 @@ def select(
     recipe: str | None = None,
 ) -> Selection:
     """The current winners that pass the filters, in slot order."""
-    from autotune._shipped import shipped_gpus, shipped_models
+    from autotune._resolve.shipped import shipped_gpus, shipped_models
     from autotune.engines.winners import recipe_served
 
     wanted: tuple[Shape, ...] = ()
@@ -83,16 +83,16 @@ def select(
 
 
 def shipped_for(gpu: Gpu) -> list[Winner]:
-    from autotune._shipped import shipped_winners
+    from autotune._resolve.shipped import shipped_winners
 
     return shipped_winners(gpu, lambda error: warn(f"{error}; going on without it"))
 
 
 def _gpu_named(name: str, winners: list[Winner]) -> Gpu | None:
     """None if it is unknown and there are no winners anyway."""
-    from autotune._records import as_gpu
-    from autotune._shipped import shipped_gpus
-    from autotune._sources import find_device
+    from autotune._resolve.records import as_gpu
+    from autotune._resolve.shipped import shipped_gpus
+    from autotune._resolve.sources import find_device
 
     stored = {winner.gpu for winner in winners}
     if device := find_device(name, stored):

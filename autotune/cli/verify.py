@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from autotune._errors import AutotuneError
-from autotune._records import as_gpu, bucket_of, is_stale, serving
+from autotune._resolve.records import as_gpu, bucket_of, is_stale, serving
 from autotune.cli import options
 from autotune.cli.database import locate
 from autotune.cli.output import note, print_json, say, winner_json
@@ -67,27 +67,27 @@ def verify(
         raise AutotuneError("replayed winners cannot be verified" if stored.winners else stored.if_empty)
 
     from autotune.tuner import verify as verifier
-    from autotune.tuner.bench import warn_if_shared
-    from autotune.tuner.gpu_bench import GpuBench
+    from autotune.tuner.backends.base import warn_if_shared
+    from autotune.tuner.backends.local import LocalBackend
     from autotune_db.store import Store
 
-    with closing(GpuBench()) as bench:
-        winners = serving([winner for winner in measured if winner.gpu == as_gpu(bench.device)])
+    with closing(LocalBackend()) as backend:
+        winners = serving([winner for winner in measured if winner.gpu == as_gpu(backend.device)])
         if not winners:
-            raise AutotuneError(f"none of the stored winners was measured on an {bench.device.name}")
-        warn_if_shared(bench)
-        note(f"Racing {counted(len(winners), 'winner')} on an {bench.device.name}.")
-        findings = verifier.recheck(bench, winners, tolerance / 100)
+            raise AutotuneError(f"none of the stored winners was measured on an {backend.device.name}")
+        warn_if_shared(backend)
+        note(f"Racing {counted(len(winners), 'winner')} on an {backend.device.name}.")
+        findings = verifier.recheck(backend, winners, tolerance / 100)
         regressed = [finding.winner for finding in findings if finding.result == "regressed"]
         retuned, skipped = 0, []
         if retune and regressed:
             with Store(locate(db)) as store:
-                run = verifier.retune(store, bench, regressed, show_progress=True)
+                run = verifier.retune(store, backend, regressed, show_progress=True)
             retuned, skipped = run.tuned, run.skipped
 
     if as_json:
         found = [_as_json(finding) for finding in findings]
-        print_json({"gpu": bench.device.name, "findings": found, "retuned": retuned, "skipped": skipped})
+        print_json({"gpu": backend.device.name, "findings": found, "retuned": retuned, "skipped": skipped})
     else:
         for line in (*_moved(findings), *_closing_lines(findings, retune, retuned, skipped)):
             say(line)

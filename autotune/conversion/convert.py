@@ -9,7 +9,7 @@ from typing import Literal
 from torch import nn
 
 from autotune._errors import InputError
-from autotune._routes import make_problem
+from autotune._resolve.dispatch_table import make_problem
 from autotune.conversion import sites
 from autotune.conversion.accuracy import measure_errors
 from autotune.conversion.gated_mlp import fuse_mlps

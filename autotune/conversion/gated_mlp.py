@@ -17,10 +17,10 @@ from autotune.conversion.warm_up import first_ms, zeros
 from autotune.layers.linear import Linear
 from autotune.layers.quantized_input import QuantizedInput
 from autotune.layers.runner import Runner
-from autotune_kernels.bare_launch import is_current
+from autotune_kernels.internals import is_current
+from autotune_kernels.launch_log import Taped
 from autotune_kernels.problem import Problem
 from autotune_kernels.reference import Weight
-from autotune_kernels.tape import Taped
 
 
 def fuse_mlps(model: nn.Module, warm_up: bool) -> list[str]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from autotune._errors import InputError
-from autotune._routes import MODES
+from autotune._resolve.dispatch_table import MODES
 from autotune.models.roles import role
 
 DEFAULT_MEMORY_BUDGET = 0.6

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import torch
 
-from autotune._buckets import Bucket
 from autotune._choice import Choice
-from autotune._routes import MODES
+from autotune._resolve.buckets import Bucket
+from autotune._resolve.dispatch_table import MODES
 from autotune.layers.dispatch import Dispatch, route_of
 from autotune_kernels.problem import Problem
 
@@ -62,7 +62,7 @@ class Plan:
             ]
             edges = sorted({edge for found in routes for edge in found.edges})
             for below, top in zip([0, *edges], [*edges, None], strict=True):
-                best, fp8 = (legs[bisect_left(ends, below + 1)].choice for ends, legs in routes)
+                best, fp8 = (entries[bisect_left(ends, below + 1)].choice for ends, entries in routes)
                 cells.append(Cell(mode, Bucket(below + 1, top), best, fp8))
         return cells
 

@@ -11,8 +11,8 @@ from typing import Literal
 
 from torch import nn
 
-from autotune._buckets import Bucket
 from autotune._choice import Choice
+from autotune._resolve.buckets import Bucket
 from autotune._sizes import memory_size
 from autotune.conversion import sites
 from autotune.conversion.plan import Cell, Plan

@@ -8,9 +8,9 @@ import platform
 from collections.abc import Iterator
 from importlib.metadata import PackageNotFoundError, version
 
-from autotune._gpus import driver_version
-from autotune._records import _installed_triton
-from autotune._sources import _flag
+from autotune._resolve.gpus import driver_version
+from autotune._resolve.records import _installed_triton
+from autotune._resolve.sources import _flag
 from autotune.doctor.findings import Finding
 
 _KNOWN = ("AUTOTUNE_DB", "AUTOTUNE_TABLE", "AUTOTUNE_DISABLE", "AUTOTUNE_STRICT")

@@ -8,19 +8,19 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import closing
 
-from autotune._gpus import visible_devices
+from autotune._resolve.gpus import visible_devices
 from autotune.doctor.findings import Finding
-from autotune.tuner.bench import BenchLost
-from autotune.tuner.worker import Worker, WorkerLost
+from autotune.tuner.backends.base import BackendLost
+from autotune.tuner.worker.process import Worker, WorkerLost
 from autotune_kernels.config import Config
 from autotune_kernels.device import SHORT_NAMES, Device
-from autotune_kernels.families import FAMILIES
-from autotune_kernels.families.spec import Family
+from autotune_kernels.families.spec import DenseFamily
 from autotune_kernels.legality import why_illegal
 from autotune_kernels.problem import Problem
+from autotune_kernels.registry import FAMILIES
 
-COMPILER = "autotune.tuner.compiler:Compiler"
-STOPWATCH = "autotune.tuner.stopwatch:Stopwatch"
+COMPILER = "autotune.tuner.worker.compiler:Compiler"
+STOPWATCH = "autotune.tuner.worker.benchmark:BenchmarkWorker"
 TIMEOUT_S = 120
 
 # Every family runs on it, so it tells which problem suits each, and is the target when there is no GPU.
@@ -39,7 +39,7 @@ def check_gpu_and_kernels() -> tuple[Device | None, list[Finding]]:
             listed = next(iter(visible_devices()), None)
             try:
                 opened: Device | None = stopwatch.call("describe", timeout_s=TIMEOUT_S)[0]
-            except (BenchLost, WorkerLost) as lost:
+            except (BackendLost, WorkerLost) as lost:
                 message = f"torch and Triton do not start: {lost}"
                 return listed, [Finding("gpu", "problem", message, _next_step(message))]
             device = opened or listed
@@ -72,7 +72,7 @@ def _gpu(opened: Device | None, listed: Device | None) -> Iterator[Finding]:
         yield Finding("gpu", "note", f"{name} has no FP8 support, so every layer stays BF16", step)
 
 
-def _trial(family: Family) -> tuple[Problem, int]:
+def _trial(family: DenseFamily) -> tuple[Problem, int]:
     """A layer and an M that the family is meant for."""
     trials = [(Problem(_SIDE, _SIDE, precise=precise), m) for precise in (False, True) for m in (256, 16, 1)]
     for problem, m in trials:
@@ -84,7 +84,7 @@ def _trial(family: Family) -> tuple[Problem, int]:
     return trials[0]
 
 
-def _try(family: Family, device: Device | None, compiler: Worker, stopwatch: Worker | None) -> Finding:
+def _try(family: DenseFamily, device: Device | None, compiler: Worker, stopwatch: Worker | None) -> Finding:
     name, target = family.name, device or _REFERENCE
     problem, m = _trial(family)
     config = Config(name, family.guess(problem, m, target))
@@ -93,7 +93,7 @@ def _try(family: Family, device: Device | None, compiler: Worker, stopwatch: Wor
     try:
         failure = compiler.call("compile", problem, config, timeout_s=TIMEOUT_S)
         why = failure and failure.detail
-    except (BenchLost, WorkerLost) as lost:
+    except (BackendLost, WorkerLost) as lost:
         why = str(lost)
     if why is not None:
         return Finding("kernels", "problem", f"{name} does not compile: {why}", _next_step(why))
@@ -102,7 +102,7 @@ def _try(family: Family, device: Device | None, compiler: Worker, stopwatch: Wor
     try:
         outcome = stopwatch.call("time", problem, m, "graph", [config], 1, timeout_s=TIMEOUT_S)[config]
         why = None if outcome.status == "ok" else f"{outcome.status}: {outcome.detail}"
-    except (BenchLost, WorkerLost) as lost:
+    except (BackendLost, WorkerLost) as lost:
         why = str(lost)
     if why is None:
         return Finding("kernels", "ok", f"{name} compiles, runs and gives the right result")

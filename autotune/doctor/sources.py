@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from autotune._shipped import shipped_gpus, shipped_models, shipped_winners
+from autotune._resolve.shipped import shipped_gpus, shipped_models, shipped_winners
 from autotune.doctor.findings import Finding
 from autotune.report.words import counted, tritons_of
 from autotune_db.location import database_location, is_address

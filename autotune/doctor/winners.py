@@ -6,8 +6,8 @@ import shlex
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from autotune._buckets import buckets, standard_bucket
-from autotune._records import as_gpu, as_layer, bucket_of, is_stale, source_of
+from autotune._resolve.buckets import buckets, standard_bucket
+from autotune._resolve.records import as_gpu, as_layer, bucket_of, is_stale, source_of
 from autotune.doctor.findings import Finding
 from autotune.models.workload import Shape, Workload
 from autotune.report.coverage import Coverage, Setting, Span, gaps, winners_in

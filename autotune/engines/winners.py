@@ -9,10 +9,10 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import cache
 
-from autotune import _records
 from autotune._errors import AutotuneError
-from autotune.engines.families import ENGINE_FAMILIES, EngineFamily
-from autotune.engines.installed import Installed, installed
+from autotune._resolve import records
+from autotune.engines.tables.families import ENGINE_FAMILIES, EngineFamily
+from autotune.engines.tables.installed import Installed, installed
 from autotune_db.records import Layer, Winner
 
 
@@ -35,13 +35,13 @@ def is_stale(winner: Winner) -> bool:
     """For any winner. An engine's cannot be judged where that engine is not installed."""
     family = family_of(winner)
     if family is None:
-        return _records.is_stale(winner)
+        return records.is_stale(winner)
     try:
         current = _hash_of(installed(family))
     except AutotuneError:
         return False
     changed = winner.fp8 is not None and winner.fp8.kernel_hash != current
-    return changed or _records.is_stale(replace(winner, fp8=None))
+    return changed or records.is_stale(replace(winner, fp8=None))
 
 
 _hash_of = cache(Installed.kernel_hash)

@@ -11,7 +11,7 @@ import torch
 
 from autotune._choice import Choice
 from autotune._errors import AutotuneError, InputError
-from autotune._routes import MODES, Route, route
+from autotune._resolve.dispatch_table import MODES, DispatchTable, dispatch_table
 from autotune.layers.invariance import invariant_route
 from autotune.layers.runner import Runner, runner_for
 from autotune_kernels.config import Config, Params
@@ -29,12 +29,16 @@ def gpu_behind(where: torch.device) -> Device | None:
     return device_of(torch.cuda.get_device_properties(where)) if where.type == "cuda" else None
 
 
-def route_of(problem: Problem, device: Device | None, mode: str, fallback: bool, invariant: bool) -> Route:
+def route_of(
+    problem: Problem, device: Device | None, mode: str, fallback: bool, invariant: bool
+) -> DispatchTable:
     if mode not in MODES:
         raise InputError(f"mode must be 'graph', 'eager' or None, not {mode!r}")
     # Winners are timed in BF16 with no bias, and serve FP16 and biased layers as well.
     tuned_as = replace(problem, dtype="bfloat16", bias=False)
-    return invariant_route(tuned_as, device) if invariant else route(tuned_as, device, mode, fallback)
+    return (
+        invariant_route(tuned_as, device) if invariant else dispatch_table(tuned_as, device, mode, fallback)
+    )
 
 
 class Dispatch:
@@ -47,13 +51,13 @@ class Dispatch:
         self._where, self._mode, self.invariant = where, mode, invariant
         self._routes: list[tuple[tuple[int, ...], list[Runner | None]]] = []
         for one_mode in MODES if mode is None else (mode,):
-            edges, legs = route_of(problem, self._device, one_mode, fallback, invariant)
-            if self._device and not all(leg.allowed for leg in legs):
+            edges, entries = route_of(problem, self._device, one_mode, fallback, invariant)
+            if self._device and not all(entry.allowed for entry in entries):
                 raise AutotuneError(
                     f"AUTOTUNE_STRICT is set, and {problem.n}x{problem.k} is not tuned at every M "
                     f"for {one_mode} mode"
                 )
-            self._routes.append((edges, [self._runner(leg.configs) for leg in legs]))
+            self._routes.append((edges, [self._runner(entry.configs) for entry in entries]))
         runners = [runner for _, runners in self._routes for runner in runners]
         self.uses_fp8 = any(runners)
         self.uses_bf16 = not all(runners)

@@ -15,12 +15,12 @@ from torch.nn import functional
 
 from autotune._choice import Choice
 from autotune._errors import InputError
-from autotune._routes import Leg, Route, route
-from autotune._sources import sources
+from autotune._resolve.dispatch_table import DispatchTable, Entry, dispatch_table
+from autotune._resolve.sources import sources
 from autotune_kernels.config import Config
 from autotune_kernels.device import Device
-from autotune_kernels.families import FAMILIES
 from autotune_kernels.problem import Problem
+from autotune_kernels.registry import FAMILIES
 
 # The tile suits an M between decoding and prefill. Stored winners have no say: a retune would move the bits.
 _TILE_M = 128
@@ -34,14 +34,14 @@ def check_invariant(problem: Problem) -> None:
         )
 
 
-def invariant_route(problem: Problem, device: Device | None) -> Route:
+def invariant_route(problem: Problem, device: Device | None) -> DispatchTable:
     """One leg for every M. It needs no tuning, so strict mode allows it."""
     check_invariant(problem)
     if device is None or not device.has_fp8 or sources().disabled:
-        return Route((), (Leg(route(problem, device, "graph", False).legs[0].choice),))
+        return DispatchTable((), (Entry(dispatch_table(problem, device, "graph", False).entries[0].choice),))
     config = Config("tiled", FAMILIES["tiled"].guess(problem, _TILE_M, device))
     choice = Choice("fp8", config.kernel, config.params, "default", reason="invariant")
-    return Route((), (Leg(choice, (config,)),))
+    return DispatchTable((), (Entry(choice, (config,)),))
 
 
 @torch.library.custom_op("autotune::_linear_by_rows", mutates_args=())

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from autotune._choice import Choice
 from autotune._errors import InputError
-from autotune._routes import make_problem
+from autotune._resolve.dispatch_table import make_problem
 from autotune.layers.dispatch import Dispatch
 from autotune.layers.invariance import linear_by_rows
 from autotune.layers.quantized_input import QuantizedInput
@@ -17,7 +17,7 @@ from autotune.layers.runner import Runner
 from autotune.layers.torch_op import linear_op
 from autotune.layers.weight_copies import WeightCopies
 from autotune.layers.wide import wide_linear
-from autotune_kernels.bare_launch import is_current
+from autotune_kernels.internals import is_current
 
 
 class Linear(WeightCopies):

@@ -12,10 +12,10 @@ from torch import Tensor
 from autotune._errors import AutotuneWarning
 from autotune_kernels.config import Config
 from autotune_kernels.device import Device
+from autotune_kernels.launch_log import Taped
 from autotune_kernels.plans import Plan, make_plan
 from autotune_kernels.problem import Problem
 from autotune_kernels.reference import Quantized, Weight
-from autotune_kernels.tape import Taped
 
 
 class Runner:

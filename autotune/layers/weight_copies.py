@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from autotune._errors import AutotuneError, AutotuneWarning, InputError
-from autotune._routes import make_problem
+from autotune._resolve.dispatch_table import make_problem
 from autotune.layers.dispatch import Dispatch
 from autotune.layers.quantized_input import static_scale
 from autotune.layers.weight_watch import WeightWatch, watchable

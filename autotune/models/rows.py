@@ -9,8 +9,8 @@ from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from numbers import Integral
 
-from autotune._buckets import MAX_M
 from autotune._errors import InputError
+from autotune._resolve.buckets import MAX_M
 from autotune.models.shape import Shape, check_size, merge
 
 MAX_ROWS = 100_000

@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from autotune._buckets import MAX_M
 from autotune._errors import InputError
+from autotune._resolve.buckets import MAX_M
 from autotune.models.files import parse_json, read_text
 from autotune.models.shape import MAX_SHAPES, MAX_SIDE, Shape, Workload, check_size, merge
 

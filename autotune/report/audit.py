@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from autotune.engines.audit import Audit
-from autotune.engines.findings import Finding
+from autotune.engines.audit.findings import Finding
+from autotune.engines.audit.run import Audit
 from autotune.engines.formats import ENGINES
 from autotune.report.terminal import heading
 from autotune.report.words import counted, printable

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from autotune._buckets import EDGES, Bucket
-from autotune._records import as_device, best_first, bucket_of, config_of, source_of
+from autotune._resolve.buckets import EDGES, Bucket
+from autotune._resolve.records import as_device, best_first, bucket_of, config_of, source_of
 from autotune_db.records import Gpu, Layer, Mode, Winner
 from autotune_kernels.legality import why_illegal
 from autotune_kernels.problem import RECIPES, Problem

@@ -8,8 +8,8 @@ from statistics import geometric_mean
 
 from rich.text import Text
 
-from autotune._buckets import Bucket
-from autotune._records import ORIGINS, best_first, bucket_of, serving, source_of
+from autotune._resolve.buckets import Bucket
+from autotune._resolve.records import ORIGINS, best_first, bucket_of, serving, source_of
 from autotune.engines.winners import family_of, is_stale
 from autotune.models.traffic import Traffic
 from autotune.models.workload import Shape

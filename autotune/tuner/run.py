@@ -9,15 +9,14 @@ from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
 from autotune._errors import AutotuneWarning
-from autotune.tuner.bench import Bench, BenchLost, Outcome, warn_if_shared
+from autotune.tuner.backends.base import BackendLost, BenchmarkBackend, Outcome, warn_if_shared
 from autotune.tuner.budget import Clock
-from autotune.tuner.cell import Cell, CellTuner
-from autotune.tuner.crew import Crew, crews
-from autotune.tuner.finals import NoVerdict
-from autotune.tuner.ledger import Ledger
-from autotune.tuner.plan import Job
+from autotune.tuner.history import TuningHistory
 from autotune.tuner.progress import Bar
+from autotune.tuner.scheduling import DevicePool, Job, device_pools
 from autotune.tuner.search import quiet_optuna
+from autotune.tuner.selection import NoResult
+from autotune.tuner.task import TaskTuner, TuningTask
 from autotune_db.records import StorageError, Winner
 from autotune_db.store import Store
 
@@ -32,25 +31,27 @@ class Run:
     def __init__(
         self,
         store: Store,
-        benches: Sequence[Bench],
+        backends: Sequence[BenchmarkBackend],
         jobs: Sequence[Job],
         clock: Clock | None = None,
         *,
         anew: bool = False,
     ) -> None:
         self._clock = clock or Clock()
-        self._cells = list(dict.fromkeys(job.cell for job in jobs))
+        self._tasks = list(dict.fromkeys(job.task for job in jobs))
         self._store = store
-        self._crews = crews(benches, jobs, in_order=self.buckets_overlap or self._clock.budget_s is not None)
-        self._tuners: dict[Bench, CellTuner] = {}
-        for crew in self._crews:
-            ledger = self._ledger(store, crew.benches[0], anew)
-            for bench in crew.benches:
-                self._tuners[bench] = self._tuner(bench, ledger.shared_with(bench))
+        self._pools = device_pools(
+            backends, jobs, in_order=self.buckets_overlap or self._clock.budget_s is not None
+        )
+        self._tuners: dict[BenchmarkBackend, TaskTuner] = {}
+        for pool in self._pools:
+            history = self._history(store, pool.backends[0], anew)
+            for backend in pool.backends:
+                self._tuners[backend] = self._tuner(backend, history.shared_with(backend))
         self._lock = threading.Lock()
-        self._running: dict[Future[bool], tuple[Crew, Bench, Job]] = {}
-        self._worked: dict[tuple[Crew, Cell], bool] = {}
-        self._skipped: dict[tuple[Crew, Cell], str] = {}
+        self._running: dict[Future[bool], tuple[DevicePool, BenchmarkBackend, Job]] = {}
+        self._worked: dict[tuple[DevicePool, TuningTask], bool] = {}
+        self._skipped: dict[tuple[DevicePool, TuningTask], str] = {}
         self.statuses: Counter[str] = Counter()
 
     @property
@@ -64,52 +65,54 @@ class Run:
     @property
     def unreached(self) -> int:
         """The buckets that the budget did not get to."""
-        return len(self._cells) * len(self._crews) - len({*self._worked, *self._skipped})
+        return len(self._tasks) * len(self._pools) - len({*self._worked, *self._skipped})
 
     @property
     def skipped(self) -> list[str]:
-        several = len(self._crews) > 1
+        several = len(self._pools) > 1
         return [
-            f"{cell}{f' on {crew.device.name}' * several}: {reason}"
-            for (crew, cell), reason in self._skipped.items()
+            f"{task}{f' on {pool.device.name}' * several}: {reason}"
+            for (pool, task), reason in self._skipped.items()
         ]
 
     @property
     def winners(self) -> tuple[Winner, ...]:
-        ledgers = [self._tuners[crew.benches[0]].ledger for crew in self._crews]
-        return tuple(winner for ledger in ledgers for winner in ledger.winners_of(self._cells))
+        histories = [self._tuners[pool.backends[0]].history for pool in self._pools]
+        return tuple(winner for history in histories for winner in history.winners_of(self._tasks))
 
     def tune(self, show_progress: bool = False) -> None:
-        benches = list(self._tuners)
-        alone = [bench for bench in benches if not warn_if_shared(bench)]
-        verb = "Replaying" if benches[0].provenance.replayed else "Tuning"
+        backends = list(self._tuners)
+        alone = [backend for backend in backends if not warn_if_shared(backend)]
+        verb = "Replaying" if backends[0].provenance.replayed else "Tuning"
         with (
             quiet_optuna(),
-            Bar(verb, len(self._cells) * len(self._crews), self._clock, show_progress) as bar,
-            ThreadPoolExecutor(sum(bench.lanes for bench in benches)) as lanes,
+            Bar(verb, len(self._tasks) * len(self._pools), self._clock, show_progress) as bar,
+            ThreadPoolExecutor(sum(backend.concurrency for backend in backends)) as concurrency,
         ):
             try:
-                self._work(lanes, bar)
+                self._work(concurrency, bar)
             except BaseException:
                 self._close()
                 raise
             if self._running:
                 self._abandon()
             else:
-                for bench in (bench for crew in self._crews for bench in crew.alive if bench in alone):
-                    warn_if_shared(bench)  # another process may have come since the start
+                for backend in (
+                    backend for pool in self._pools for backend in pool.alive if backend in alone
+                ):
+                    warn_if_shared(backend)  # another process may have come since the start
 
-    def _ledger(self, store: Store, bench: Bench, anew: bool) -> Ledger:
-        return Ledger(store, bench, anew=anew)
+    def _history(self, store: Store, backend: BenchmarkBackend, anew: bool) -> TuningHistory:
+        return TuningHistory(store, backend, anew=anew)
 
-    def _tuner(self, bench: Bench, ledger: Ledger) -> CellTuner:
-        return CellTuner(bench, ledger, self._clock, self._count)
+    def _tuner(self, backend: BenchmarkBackend, history: TuningHistory) -> TaskTuner:
+        return TaskTuner(backend, history, self._clock, self._count)
 
-    def _work(self, lanes: ThreadPoolExecutor, bar: Bar) -> None:
+    def _work(self, concurrency: ThreadPoolExecutor, bar: Bar) -> None:
         while not self._clock.is_over:
-            for crew in [] if self._clock.is_up else self._crews:
-                for bench, job in crew.assign():
-                    self._running[lanes.submit(self._tuners[bench].tune, *job)] = crew, bench, job
+            for pool in [] if self._clock.is_up else self._pools:
+                for backend, job in pool.assign():
+                    self._running[concurrency.submit(self._tuners[backend].tune, *job)] = pool, backend, job
             if not self._running:
                 return
             for future in wait(self._running, _TICK_S, FIRST_COMPLETED).done:
@@ -118,46 +121,46 @@ class Run:
                 bar.show(len({*self._worked, *self._skipped}), self.statuses.total())
 
     def _collect(self, future: Future[bool]) -> None:
-        crew, bench, job = self._running.pop(future)
-        key = crew, job.cell
+        pool, backend, job = self._running.pop(future)
+        key = pool, job.task
         try:
             self._worked[key] = future.result() or self._worked.get(key, False)
-        except NoVerdict as reason:
+        except NoResult as reason:
             self._skipped[key] = str(reason)
-            crew.drop(job.cell)
-        except BenchLost as lost:
-            self._lose(crew, bench, job, lost)
+            pool.drop(job.task)
+        except BackendLost as lost:
+            self._lose(pool, backend, job, lost)
         except Exception as error:
-            if bench in crew.alive or isinstance(error, StorageError):
+            if backend in pool.alive or isinstance(error, StorageError):
                 raise
             # Another lane found the bench lost, and it was closed under this one.
-            self._lose(crew, bench, job, BenchLost(error))
-        crew.finish(bench, job)
+            self._lose(pool, backend, job, BackendLost(error))
+        pool.finish(backend, job)
 
-    def _lose(self, crew: Crew, bench: Bench, job: Job, lost: BenchLost) -> None:
-        is_news = crew.lose(bench, job)
-        if not any(crew.alive for crew in self._crews):
+    def _lose(self, pool: DevicePool, backend: BenchmarkBackend, job: Job, lost: BackendLost) -> None:
+        is_news = pool.lose(backend, job)
+        if not any(pool.alive for pool in self._pools):
             raise lost
         if is_news:
-            bench.close()
-            warnings.warn(f"going on without {bench.name}: {lost}", AutotuneWarning, stacklevel=1)
-        if not crew.alive:
-            undone = [(crew, job.cell) for job in crew.waiting if (crew, job.cell) not in self._worked]
+            backend.close()
+            warnings.warn(f"going on without {backend.name}: {lost}", AutotuneWarning, stacklevel=1)
+        if not pool.alive:
+            undone = [(pool, job.task) for job in pool.waiting if (pool, job.task) not in self._worked]
             self._skipped |= dict.fromkeys(undone, "the last such GPU was lost")
 
     def _abandon(self) -> None:
         """Ends the jobs that outlast the budget. Their measurements are stored, for the next run."""
         self._close()
-        for future, (crew, bench, job) in list(self._running.items()):
+        for future, (pool, backend, job) in list(self._running.items()):
             # Any other error is only how a job learns that its bench has closed.
             if isinstance(future.exception(), StorageError | None):
                 self._collect(future)
-            elif job.cell in self._tuners[bench].ledger.decided:
-                self._worked[crew, job.cell] = True
+            elif job.task in self._tuners[backend].history.decided:
+                self._worked[pool, job.task] = True
 
     def _close(self) -> None:
-        for bench in self._tuners:
-            bench.close()
+        for backend in self._tuners:
+            backend.close()
         while wait(self._running, _TICK_S).not_done:
             self._store.stop_waiting()
 

@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING
 
 from autotune._errors import AutotuneError, InputError
 from autotune._lookup import reload
-from autotune._routes import make_problem
+from autotune._resolve.dispatch_table import make_problem
 from autotune.models.traffic import Traffic, read_traffic, traffic_workload
 from autotune.models.workload import Workload, workload
-from autotune.tuner import plan
-from autotune.tuner.benches import open_benches
+from autotune.tuner import scheduling
+from autotune.tuner.backends.opening import open_backends
 from autotune.tuner.budget import Clock, seconds_of
-from autotune.tuner.cell import Cell
 from autotune.tuner.engine.request import requested_kernel
 from autotune.tuner.engine.run import EngineRun
 from autotune.tuner.run import Run
 from autotune.tuner.summary import Summary
+from autotune.tuner.task import TuningTask
 from autotune_db.location import Location, database_location
 from autotune_db.records import StorageError
 from autotune_db.store import Store
@@ -73,17 +73,19 @@ def tune(
         recipe, static = source.family.format.recipe, False
     weights = _weights(work, calls, recipe, precise, static, None if m is None else list(m))
     if budget is not None:
-        jobs = plan.deepening(weights, trials)
+        jobs = scheduling.deepening(weights, trials)
     else:
-        jobs = plan.heaviest_first(weights, trials) if calls else plan.by_layer(weights, trials)
+        jobs = scheduling.heaviest_first(weights, trials) if calls else scheduling.by_layer(weights, trials)
     try:
         location = database_location(db)
         with (
-            open_benches(weights, replay, gpus, ray, source, clock.patience_s) as benches,
+            open_backends(weights, replay, gpus, ray, source, clock.patience_s) as backends,
             Store(location) as store,
         ):
             run = (
-                EngineRun(source, store, benches, jobs, clock) if source else Run(store, benches, jobs, clock)
+                EngineRun(source, store, backends, jobs, clock)
+                if source
+                else Run(store, backends, jobs, clock)
             )
             run.tune(progress)
     except StorageError as error:
@@ -91,7 +93,7 @@ def tune(
     finally:
         reload()
     return Summary(
-        gpu=", ".join(dict.fromkeys(bench.device.name for bench in benches)),
+        gpu=", ".join(dict.fromkeys(backend.device.name for backend in backends)),
         database=location,
         replayed=replay is not None,
         tuned=run.tuned,
@@ -114,13 +116,15 @@ def _weights(
     precise: bool,
     static: bool | None,
     m: list[int] | None,
-) -> plan.Weights:
+) -> scheduling.Weights:
     recipe, static = work.numerics(recipe, static)
-    weights: dict[Cell, float] = {}
+    weights: dict[TuningTask, float] = {}
     for shape in work.shapes:
         problem = make_problem(shape.n, shape.k, recipe, precise, static)
         if calls:
-            weights.update(plan.traffic_weights(problem, calls[shape.n, shape.k]))
+            weights.update(scheduling.traffic_weights(problem, calls[shape.n, shape.k]))
         else:
-            weights.update(plan.layer_weights(problem, shape.count, shape.ms or None if m is None else m))
+            weights.update(
+                scheduling.layer_weights(problem, shape.count, shape.ms or None if m is None else m)
+            )
     return weights

@@ -7,13 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Literal
 
-from autotune._records import bucket_of, config_of
-from autotune._routes import make_problem
-from autotune.tuner.bench import Bench, times
-from autotune.tuner.cell import Cell
-from autotune.tuner.finals import MARGIN
-from autotune.tuner.plan import by_layer
+from autotune._resolve.dispatch_table import make_problem
+from autotune._resolve.records import bucket_of, config_of
+from autotune.tuner.backends.base import BenchmarkBackend, times
 from autotune.tuner.run import Run
+from autotune.tuner.scheduling import by_layer
+from autotune.tuner.selection import MARGIN
+from autotune.tuner.task import TuningTask
 from autotune_db.records import Winner
 from autotune_db.store import Store
 from autotune_kernels.config import BF16
@@ -33,43 +33,45 @@ class Finding:
     bf16_us: float | None = None
 
 
-def recheck(bench: Bench, winners: Sequence[Winner], tolerance: float) -> list[Finding]:
+def recheck(backend: BenchmarkBackend, winners: Sequence[Winner], tolerance: float) -> list[Finding]:
     """`tolerance` is the share by which a time may move."""
 
     def confirmed(winner: Winner) -> Finding:
         # Among hundreds of races, one will be an outlier. A real change shows twice.
-        first = _race(bench, winner, tolerance)
-        return first if first.result == "holds" else _race(bench, winner, tolerance)
+        first = _race(backend, winner, tolerance)
+        return first if first.result == "holds" else _race(backend, winner, tolerance)
 
-    with ThreadPoolExecutor(bench.lanes) as lanes:
+    with ThreadPoolExecutor(backend.concurrency) as concurrency:
         try:
-            return list(lanes.map(confirmed, winners))
+            return list(concurrency.map(confirmed, winners))
         except BaseException:
-            bench.close()
+            backend.close()
             raise
 
 
-def retune(store: Store, bench: Bench, winners: Iterable[Winner], show_progress: bool) -> Run:
+def retune(store: Store, backend: BenchmarkBackend, winners: Iterable[Winner], show_progress: bool) -> Run:
     """Searches their buckets from the start: whatever changed has made the stored measurements wrong too."""
-    run = Run(store, [bench], by_layer(dict.fromkeys(map(cell_of, winners)), None), anew=True)
+    run = Run(store, [backend], by_layer(dict.fromkeys(map(task_of, winners)), None), anew=True)
     run.tune(show_progress)
     return run
 
 
-def cell_of(winner: Winner) -> Cell:
+def task_of(winner: Winner) -> TuningTask:
     layer = winner.layer
-    return Cell(make_problem(layer.n, layer.k, layer.recipe, layer.precise, layer.static), bucket_of(winner))
+    return TuningTask(
+        make_problem(layer.n, layer.k, layer.recipe, layer.precise, layer.static), bucket_of(winner)
+    )
 
 
-def _race(bench: Bench, winner: Winner, tolerance: float) -> Finding:
-    problem, bucket = cell_of(winner)
+def _race(backend: BenchmarkBackend, winner: Winner, tolerance: float) -> Finding:
+    problem, bucket = task_of(winner)
     stored = [config_of(pick) for pick in (winner.fp8, winner.runner_up) if pick]
     for config in stored:
-        if reason := why_illegal(config, problem, bench.device):
+        if reason := why_illegal(config, problem, backend.device):
             return Finding(winner, "regressed", f"{config.kernel} cannot run: {reason}")
     ends = {}
     for m in (bucket.m, *bucket.other_ends):
-        outcomes = bench.race(problem, m, winner.mode, [BF16, *stored])
+        outcomes = backend.compare(problem, m, winner.mode, [BF16, *stored])
         if outcomes is None:
             continue
         if outcomes[BF16].status != "ok":

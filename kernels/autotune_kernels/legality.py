@@ -1,27 +1,28 @@
-"""Which configs can run, and which of those a search should try."""
+"""Which configs of any operation can run, and which of those a search should try."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Collection, Iterator
 from functools import lru_cache
+from typing import Any
 
 from autotune_kernels.config import Config, Params
 from autotune_kernels.device import Device
-from autotune_kernels.families import FAMILIES
 from autotune_kernels.families.spec import Family
-from autotune_kernels.problem import Problem
+from autotune_kernels.operations import operation_of
+from autotune_kernels.operations.spec import AnyProblem
 
 
-def why_illegal(config: Config, problem: Problem, device: Device) -> str | None:
+def why_illegal(config: Config, problem: AnyProblem, device: Device) -> str | None:
     """Why an FP8 config, which may come from anyone's table, cannot run; None if it can."""
-    family = FAMILIES.get(config.kernel)
+    family = operation_of(problem).families.get(config.kernel)
     if family is None:
         return f"unknown kernel {config.kernel!r}"
     if config.params.keys() != family.parameters.keys():
         return f"{config.kernel} takes the parameters {', '.join(family.parameters)}"
     for name, value in config.params.items():
-        if value not in family.parameters[name]:
+        if family.only_listed_values and value not in family.parameters[name]:
             return f"{name} must be one of {family.parameters[name]}, not {value}"
     if device.has_fp8 and _lacks_pdl(config.params, device):
         return "this GPU has no dependent launch"
@@ -32,7 +33,7 @@ def _lacks_pdl(p: Params, device: Device) -> bool:
     return bool(p.get("pdl")) and not device.has_dependent_launch
 
 
-def _why_unfit(family: Family, p: Params, problem: Problem, device: Device) -> str | None:
+def _why_unfit(family: Family[Any], p: Params, problem: AnyProblem, device: Device) -> str | None:
     if not device.has_fp8:
         return f"{device.name} has no FP8 support (compute capability 8.9 or later)"
     if reason := family.why_illegal(p, problem, device):
@@ -42,24 +43,31 @@ def _why_unfit(family: Family, p: Params, problem: Problem, device: Device) -> s
     return None
 
 
-@lru_cache(maxsize=16)
-def legal_configs(problem: Problem, device: Device) -> tuple[Config, ...]:
+@lru_cache(maxsize=128)
+def _legal_in(family: Family[Any], problem: AnyProblem, device: Device) -> tuple[Config, ...]:
     found = []
-    for family in FAMILIES.values():
-        free = list(combinations(family, family.free))
-        for bound in combinations(family, [name for name in family.parameters if name not in family.free]):
-            if not _why_unfit(family, bound, problem, device):
-                found += [Config(family.name, Params(bound | rest)) for rest in free]
+    free = list(_combinations(family, family.free))
+    for bound in _combinations(family, [name for name in family.parameters if name not in family.free]):
+        if not _why_unfit(family, bound, problem, device):
+            found += [Config(family.name, Params(bound | rest)) for rest in free]
     return tuple(config for config in found if not _lacks_pdl(config.params, device))
 
 
-def combinations(family: Family, names: Collection[str]) -> Iterator[Params]:
+def _combinations(family: Family[Any], names: Collection[str]) -> Iterator[Params]:
     for values in itertools.product(*(family.parameters[name] for name in names)):
         yield Params(zip(names, values, strict=True))
 
 
-def search_space(problem: Problem, m: int, device: Device) -> list[Config]:
+def legal_configs(problem: AnyProblem, device: Device) -> list[Config]:
+    families = operation_of(problem).families.values()
+    return [config for family in families for config in _legal_in(family, problem, device)]
+
+
+def search_space(problem: AnyProblem, m: int, device: Device) -> list[Config]:
     """The legal configs that are worth timing at this M."""
     return [
-        c for c in legal_configs(problem, device) if FAMILIES[c.kernel].suits(c.params, problem, m, device)
+        config
+        for family in operation_of(problem).families.values()
+        for config in _legal_in(family, problem, device)
+        if family.suits(config.params, problem, m, device)
     ]

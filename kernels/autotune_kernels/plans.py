@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import importlib
+import pkgutil
 from typing import TYPE_CHECKING, Protocol
 
 import torch
@@ -12,6 +12,7 @@ from autotune_kernels.device import Device
 from autotune_kernels.legality import why_illegal
 from autotune_kernels.problem import GROUP, Problem, cdiv
 from autotune_kernels.reference import FP8, Quantized, Weight
+from autotune_kernels.registry import FAMILIES
 
 if TYPE_CHECKING:
     from autotune_kernels.gpu.launcher import Launcher
@@ -36,8 +37,7 @@ def make_plan(config: Config, problem: Problem, device: Device) -> Plan:
     """A plan that compiles when it is first called."""
     if reason := why_illegal(config, problem, device):
         raise ValueError(f"cannot run {config} on a {problem.n}x{problem.k} layer: {reason}")
-    module = importlib.import_module(f"autotune_kernels.gpu.{config.kernel}")
-    plan: Plan = module.Plan(config.params, problem, device)
+    plan: Plan = pkgutil.resolve_name(FAMILIES[config.kernel].plan)(config.params, problem, device)
     return plan
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 RECIPES = ("rowwise", "tensorwise", "blockwise")
 
@@ -30,6 +30,8 @@ def pad_k(k: int) -> int:
 @dataclass(frozen=True)
 class Problem:
     """`y[M, n] = x[M, k] @ weight[n, k].T + bias`. M is left out: every kernel serves every M."""
+
+    operation: ClassVar[str] = "dense"
 
     n: int
     k: int

@@ -31,7 +31,7 @@ def race(monkeypatch):
                 yield SimpleNamespace(shape=shape, m=m, choice=choice, time_us=10.0, rivals_us=rivals_us)
 
     race = Mock(side_effect=heats)
-    monkeypatch.setitem(sys.modules, "autotune.tuner.race", SimpleNamespace(race_installed=race))
+    monkeypatch.setitem(sys.modules, "autotune.benchmark.compare", SimpleNamespace(race_installed=race))
     fake_nvml.install(monkeypatch, fake_nvml.card(H100))
     store(winner(bucket=(1, 1), precision="bf16"), winner())
     return race

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from autotune._buckets import buckets
+from autotune._resolve.buckets import buckets
 from autotune.doctor import kernels
 from autotune_db.records import Pick
 from autotune_db.table import write_table
-from autotune_kernels.families import FAMILIES
+from autotune_kernels.registry import FAMILIES
 from lookup.samples import H100, H200, OLD_TRITON, REPLAYED, store, winner
 
 LAYER = "--shapes 4096x14336"
@@ -20,7 +20,7 @@ LAYER = "--shapes 4096x14336"
 @pytest.fixture
 def workers(monkeypatch):
     monkeypatch.setattr(kernels, "COMPILER", "doctor_workers:Compiler")
-    monkeypatch.setattr(kernels, "STOPWATCH", "doctor_workers:Stopwatch")
+    monkeypatch.setattr(kernels, "STOPWATCH", "doctor_workers:BenchmarkWorker")
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from autotune import lookup
-from autotune._buckets import EDGES, buckets
+from autotune._resolve.buckets import EDGES, buckets
 from autotune.models.workload import Shape
 from autotune.report.coverage import Coverage, Setting, time_us, winner_at
 from autotune.report.html.hardware import PEAKS

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import stand_in_engine as engine
-from autotune.engines.families import ENGINE_FAMILIES
-from fake_bench import FakeBench
+from autotune.engines.tables.families import ENGINE_FAMILIES
+from fake_backend import FakeBackend
 from stand_in_engine import VLLM, row
 
 RUN = "run --shapes 4096x7168 --m 16 --trials 9 --engine vllm"
@@ -69,9 +69,9 @@ def test_imported_rows_start_the_search(cli, configs, monkeypatch, tmp_path):
     for _ in range(2):
         assert "1 faulty row left out" in cli(f"import '{path}'").stderr
     assert cli("show --json").stdout.strip() == "[]"
-    benches = engine.fake_gpu(monkeypatch)
+    backends = engine.fake_gpu(monkeypatch)
     cli(RUN)
-    assert benches[0].measured[0][2] == VLLM.config(odd | {"GROUP_SIZE_M": 32})
+    assert backends[0].measured[0][2] == VLLM.config(odd | {"GROUP_SIZE_M": 32})
 
 
 def test_a_bad_engine_table_imports_nothing(cli, tmp_path):
@@ -99,8 +99,8 @@ def test_no_gpu(cli, configs):
 
 @pytest.mark.parametrize(("stages", "passes"), [(2, True), (4, False)])
 def test_the_race_script(configs, monkeypatch, tmp_path, capsys, stages, passes):
-    bench = FakeBench(lambda config, m, mode: config.params.get("stages", 9))
-    monkeypatch.setattr("autotune.tuner.engine.bench.EngineBench", lambda source: bench)
+    backend = FakeBackend(lambda config, m, mode: config.params.get("stages", 9))
+    monkeypatch.setattr("autotune.tuner.engine.bench.EngineBench", lambda source: backend)
     engine.write_table(configs, {1: row(stages=3)})
     race = runpy.run_path(str(Path(__file__).parents[2] / "scripts/race-table"))["race"]
     assert race(engine.write_table(tmp_path, {1: row(stages=stages)})) is passes

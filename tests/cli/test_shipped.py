@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import autotune
-from autotune._buckets import buckets
-from autotune._shipped import SWITCH
+from autotune._resolve.buckets import buckets
+from autotune._resolve.shipped import SWITCH
 from autotune.doctor import kernels
 from autotune.models.workload import workload
 from autotune_db.table import read_table

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from autotune_db.entries import from_entry
-from autotune_kernels.families import FAMILIES
+from autotune_kernels.registry import FAMILIES
 from cli.screen import lines, width
 from lookup.samples import H100, H200, OLD_TRITON, REPLAYED, K, N, pick, store, winner
 

@@ -4,26 +4,26 @@ import json
 
 import pytest
 
-from autotune._records import config_of
-from autotune.tuner import gpu_bench
-from autotune.tuner.bench import Outcome
+from autotune._resolve.records import config_of
+from autotune.tuner.backends import local
+from autotune.tuner.backends.base import Outcome
 from autotune_db.location import database_location
 from autotune_db.reader import read_winners
 from autotune_kernels.config import BF16
-from fake_bench import FakeBench, plain_cost, run_on, stepped_cost
+from fake_backend import FakeBackend, plain_cost, run_on, stepped_cost
 
 
 @pytest.fixture
 def winners():
-    return run_on(FakeBench(), database_location(), [1, 16], trials=10)[1]
+    return run_on(FakeBackend(), database_location(), [1, 16], trials=10)[1]
 
 
 @pytest.fixture
 def gpu(monkeypatch):
     def install(cost=plain_cost, **options):
-        bench = FakeBench(cost, **options)
-        monkeypatch.setattr(gpu_bench, "GpuBench", lambda: bench)
-        return bench
+        backend = FakeBackend(cost, **options)
+        monkeypatch.setattr(local, "LocalBackend", lambda: backend)
+        return backend
 
     return install
 
@@ -77,9 +77,9 @@ def test_one_slow_race_is_no_regression(cli, gpu, winners):
 
 def test_retune_mends_only_the_regressions(cli, gpu, winners):
     broken = {config_of(winner.fp8) for winner in winners[2:]}
-    bench = gpu(lambda c, m, mode: Outcome("wrong") if c in broken and m > 1 else plain_cost(c, m, mode))
+    backend = gpu(lambda c, m, mode: Outcome("wrong") if c in broken and m > 1 else plain_cost(c, m, mode))
     assert "Retuned 1 bucket." in cli("verify --retune").stdout
-    assert [m for _, m, _ in bench.measured] == [16] * 40
+    assert [m for _, m, _ in backend.measured] == [16] * 40
     after = read_winners(database_location())
     assert all(winner in after for winner in winners[:2])
     assert not broken & {config_of(winner.fp8) for winner in after if winner.m_max == 16}
@@ -87,13 +87,13 @@ def test_retune_mends_only_the_regressions(cli, gpu, winners):
 
 
 def test_a_bf16_verdict_that_fp8_now_beats_is_reported(cli, gpu):
-    run_on(FakeBench(scaled(3)), database_location(), trials=5)
+    run_on(FakeBackend(scaled(3)), database_location(), trials=5)
     gpu()
     assert "FP8 now beats BF16" in cli("verify").stdout
 
 
 def test_stale_winners_that_hold_pass(cli, gpu):
-    run_on(FakeBench(triton="3.0.0"), database_location(), trials=5)
+    run_on(FakeBackend(triton="3.0.0"), database_location(), trials=5)
     gpu()
     assert "Stale, but still serving: 2." in cli("verify").stdout
 
@@ -101,14 +101,14 @@ def test_stale_winners_that_hold_pass(cli, gpu):
 def test_nothing_to_verify_is_a_failure(cli, gpu):
     gpu()
     assert "no winners yet" in cli("verify", exit_code=1).stderr
-    run_on(FakeBench(replayed=True), database_location(), trials=1)
+    run_on(FakeBackend(replayed=True), database_location(), trials=1)
     assert "replayed" in cli("verify", exit_code=1).stderr
-    run_on(FakeBench(gpu="h200"), database_location(), trials=1)
+    run_on(FakeBackend(gpu="h200"), database_location(), trials=1)
     assert "none of the stored winners was measured on an NVIDIA H100" in cli("verify", exit_code=1).stderr
 
 
 def test_retune_mends_two_buckets_that_end_at_one_m(cli, gpu):
-    run_on(FakeBench(stepped_cost), database_location(), [896, 1024], trials=10)
+    run_on(FakeBackend(stepped_cost), database_location(), [896, 1024], trials=10)
     sharing = [winner for winner in read_winners(database_location()) if winner.m_max == 896]
     assert len({winner.m_min for winner in sharing}) > 1
     broken = {config_of(winner.fp8) for winner in sharing}

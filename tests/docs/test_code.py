@@ -11,13 +11,14 @@ import torch
 import transformers
 
 import autotune
-from autotune._buckets import buckets
+from autotune._resolve.buckets import buckets
 from autotune.models.traffic import read_traffic
 from autotune.models.workload import workload
-from autotune.tuner import benches, plan
+from autotune.tuner import scheduling
+from autotune.tuner.backends import opening
 from autotune_db.table import read_table
 from docs.manual import PAGES, blocks
-from fake_bench import FakeBench
+from fake_backend import FakeBackend
 from layers.tiny import BF16, IDS, causal_lm, linear, rows
 from lookup.samples import store, winner
 
@@ -54,8 +55,8 @@ def test_the_python_runs_in_order(page, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", lambda name: Tokenizer())
     monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", lambda name, **_: causal_lm())
-    monkeypatch.setattr(benches, "GpuBench", lambda: FakeBench(space_size=3))
-    monkeypatch.setattr(plan, "buckets", lambda ms: buckets(ms or [16]))
+    monkeypatch.setattr(opening, "LocalBackend", lambda: FakeBackend(space_size=3))
+    monkeypatch.setattr(scheduling, "buckets", lambda ms: buckets(ms or [16]))
     names = what_the_reader_has()
     for block in blocks(page, "python"):
         assert "autotune" in block

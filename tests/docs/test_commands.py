@@ -8,13 +8,14 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from autotune._buckets import buckets
+from autotune._resolve.buckets import buckets
 from autotune.cli.main import main
 from autotune.doctor import kernels
-from autotune.tuner import benches, plan
+from autotune.tuner import scheduling
+from autotune.tuner.backends import opening
 from autotune_db.table import write_table
 from docs.manual import PAGES, ROOT, blocks, commands
-from fake_bench import FakeBench
+from fake_backend import FakeBackend
 from lookup import fake_nvml
 from lookup.samples import H100, H200, store, winner
 
@@ -35,9 +36,9 @@ def readers_machine(monkeypatch, tmp_path):
     """A fake H100 that tunes one bucket of a layer, some winners, and the files that the examples name."""
     monkeypatch.chdir(tmp_path)
     fake_nvml.install(monkeypatch, fake_nvml.card(H100))
-    monkeypatch.setattr("autotune._gpus.cuda_is_initialized", lambda: False)
-    monkeypatch.setattr(benches, "GpuBench", lambda: FakeBench(space_size=3, triton=version("triton")))
-    monkeypatch.setattr(plan, "buckets", lambda ms: buckets(ms or [16]))
+    monkeypatch.setattr("autotune._resolve.gpus.cuda_is_initialized", lambda: False)
+    monkeypatch.setattr(opening, "LocalBackend", lambda: FakeBackend(space_size=3, triton=version("triton")))
+    monkeypatch.setattr(scheduling, "buckets", lambda ms: buckets(ms or [16]))
     monkeypatch.setattr(kernels, "check_gpu_and_kernels", lambda: (H100, []))
     store(winner())
     for name in ("node7.db", "node7/autotune.db"):

@@ -1,6 +1,6 @@
 import pytest
 
-from autotune.engines.audit import audit_tables
+from autotune.engines.audit.run import audit_tables
 from engines.samples import file_name, write
 
 

@@ -8,13 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from autotune._errors import AutotuneError, InputError
-from autotune.engines import writing
-from autotune.engines.audit import audit_tables
-from autotune.engines.families import ENGINE_FAMILIES
+from autotune.engines.audit.coverage import check_gaps
+from autotune.engines.audit.run import audit_tables
 from autotune.engines.formats import USUAL_BLOCK
-from autotune.engines.gaps import check_gaps
-from autotune.engines.tables import tables_of
-from autotune.engines.writing import provenance_path, write_tables
+from autotune.engines.tables import export
+from autotune.engines.tables.export import provenance_path, tables_of, write_tables
+from autotune.engines.tables.families import ENGINE_FAMILIES
 from stand_in_engine import VLLM, winner
 
 DEFAULT = VLLM.format.default_row(USUAL_BLOCK)
@@ -91,7 +90,7 @@ def test_a_failed_write_leaves_the_old_table_and_can_be_tried_again(tmp_path, mo
         if len(syncs) == 2:
             raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(writing.os, "fsync", fsync)
+    monkeypatch.setattr(export.os, "fsync", fsync)
     with pytest.raises(AutotuneError, match="No space left"):
         write_tables(tmp_path, tables_of([winner(2, 2)], "vllm"))
     assert (path.read_text(), len(list(tmp_path.iterdir()))) == (before, 2)

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from autotune.engines.nearest import reaches
+from autotune.engines.formats import reaches
 from engines.samples import row, table
 
 

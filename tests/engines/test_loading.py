@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from autotune.engines.loading import MAX_TABLE_BYTES, parse_table
+from autotune.engines.audit.loading import MAX_TABLE_BYTES, parse_table
 from engines.samples import row, table
 
 TEXT = json.dumps(table(), indent=4)

@@ -4,10 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from autotune.engines.formats import FORMATS, USUAL_BLOCK
-from autotune.engines.gpus import capability_of
-from autotune.engines.name_checks import check_name
-from autotune.engines.names import TableName, intended_format, intended_name
+from autotune.engines.audit.names import capability_of, check_name
+from autotune.engines.formats import FORMATS, USUAL_BLOCK, TableName, intended_format, intended_name
 from engines.samples import ENDINGS, H100, file_name, table
 
 RIGHT = file_name()

@@ -2,10 +2,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from autotune.engines.formats import FORMATS
-from autotune.engines.names import TableName
-from autotune.engines.rows import check_row
-from autotune.engines.shared_memory import Tile, least_smem_bytes
+from autotune.engines.audit.rows import check_row
+from autotune.engines.audit.shared_memory import Tile, least_smem_bytes
+from autotune.engines.formats import FORMATS, TableName
 from autotune_kernels.device import Device
 from engines.samples import H100, file_name, row, table
 

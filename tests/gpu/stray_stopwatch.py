@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from autotune.tuner.stopwatch import Stopwatch
+from autotune.tuner.worker.benchmark import BenchmarkWorker
 
 
 @triton.jit
@@ -12,7 +12,7 @@ def stray(pointer, offset):
     tl.store(pointer + offset, 0.0)
 
 
-class StrayStopwatch(Stopwatch):
+class StrayStopwatch(BenchmarkWorker):
     def time(self, problem, m, mode, configs, rounds):
         outcomes = super().time(problem, m, mode, configs, rounds)
         if any(config.kernel == "tiled" for config in configs):

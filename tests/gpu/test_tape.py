@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import autotune
 from autotune.layers.runner import runner_for
-from autotune_kernels import bare_launch
+from autotune_kernels import internals
 from autotune_kernels.gpu.launcher import Launcher
 from rig import DEVICE, Layer, cases, needs_gpu, randn
 
@@ -20,7 +20,7 @@ pytestmark = needs_gpu
 @pytest.fixture(params=["innermost", "any Triton"], autouse=True)
 def _launcher(request, monkeypatch):
     if request.param == "any Triton":
-        monkeypatch.setattr(bare_launch, "_has_known_launcher", lambda compiled: False)
+        monkeypatch.setattr(internals, "_has_known_launcher", lambda compiled: False)
     runner_for.cache_clear()
     yield
     runner_for.cache_clear()

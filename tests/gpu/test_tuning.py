@@ -9,8 +9,8 @@ from click.testing import CliRunner
 
 import autotune
 from autotune.cli.main import main
-from autotune.tuner import stopwatch
-from autotune.tuner.gpu_bench import GpuBench
+from autotune.tuner.backends.local import LocalBackend
+from autotune.tuner.worker import benchmark as stopwatch
 from autotune_kernels.config import BF16
 from autotune_kernels.problem import Problem
 from rig import needs_gpu, runnable
@@ -63,7 +63,7 @@ def test_a_wrong_output_gets_no_time(mode, monkeypatch):
 
     monkeypatch.setattr(stopwatch, "runner_for", with_a_bad_row)
     with torch.cuda.stream(torch.cuda.current_stream()):
-        outcomes = stopwatch.Stopwatch(1).time(problem, 300, mode, [BF16, sound, broken], 3)
+        outcomes = stopwatch.BenchmarkWorker(1).time(problem, 300, mode, [BF16, sound, broken], 3)
     assert [outcomes[config].status for config in (BF16, sound, broken)] == ["ok", "ok", "wrong"]
     assert outcomes[broken].time_us is None
 
@@ -71,16 +71,16 @@ def test_a_wrong_output_gets_no_time(mode, monkeypatch):
 def test_an_illegal_access_costs_one_config():
     problem = Problem(512, 1024)
     sound, broken = runnable(problem)["swapped"], runnable(problem)["tiled"]
-    with closing(GpuBench("gpu.stray_stopwatch:StrayStopwatch")) as bench:
-        outcomes = bench.race(problem, 16, "graph", [BF16, broken, sound])
+    with closing(LocalBackend("gpu.stray_stopwatch:StrayStopwatch")) as backend:
+        outcomes = backend.compare(problem, 16, "graph", [BF16, broken, sound])
     assert [outcomes[config].status for config in (BF16, broken, sound)] == ["ok", "crashed", "ok"]
     assert "illegal" in outcomes[broken].detail
 
 
 def test_a_second_process_on_the_gpu_is_seen():
-    with closing(GpuBench()) as first:
+    with closing(LocalBackend()) as first:
         before = first.other_processes()
-        with closing(GpuBench(gpu="0")):
+        with closing(LocalBackend(gpu="0")):
             assert first.other_processes() == before + 1
 
 

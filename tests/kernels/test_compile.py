@@ -9,15 +9,15 @@ import torch
 import triton
 
 from autotune_kernels.config import Config
-from autotune_kernels.default import default_fp8
 from autotune_kernels.device import SHORT_NAMES, Device
-from autotune_kernels.families import FAMILIES
 from autotune_kernels.gpu.producers import RmsNorm, SiluMul
 from autotune_kernels.gpu.quantize import Quantizer
 from autotune_kernels.gpu.target import compile_only_for
 from autotune_kernels.legality import legal_configs
+from autotune_kernels.operations.dense import default_fp8
 from autotune_kernels.plans import compile_plan
 from autotune_kernels.problem import Problem
+from autotune_kernels.registry import FAMILIES
 from kernel_cases import RECIPES, configs_for
 
 TARGETS = {

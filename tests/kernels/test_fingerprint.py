@@ -1,5 +1,5 @@
-from autotune_kernels.families import FAMILIES
 from autotune_kernels.fingerprint import hash_sources, kernel_hash
+from autotune_kernels.registry import FAMILIES
 
 
 def hash_of(folder, kernel="y = f(1)", piece="def f(x): return x"):

@@ -3,11 +3,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from autotune_kernels.config import Config, Params
-from autotune_kernels.default import default_fp8
 from autotune_kernels.device import SHORT_NAMES, Device
-from autotune_kernels.families import FAMILIES
 from autotune_kernels.legality import search_space, why_illegal
+from autotune_kernels.operations.dense import default_fp8
 from autotune_kernels.problem import Problem
+from autotune_kernels.registry import FAMILIES
 from kernel_cases import RECIPES
 
 H100 = SHORT_NAMES["h100"]

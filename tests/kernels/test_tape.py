@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from autotune_kernels import bare_launch, tape
-from autotune_kernels.tape import Taped, note_launch, scratch
+from autotune_kernels import internals, launch_log
+from autotune_kernels.launch_log import Taped, note_launch, scratch
 
 SIZE = 6
 
@@ -49,8 +49,8 @@ class MultiplyAdd:
 
 @pytest.fixture(autouse=True)
 def _no_gpu(monkeypatch):
-    monkeypatch.setattr(tape, "raw_stream", lambda index: "the current stream")
-    monkeypatch.setattr(bare_launch, "_has_known_launcher", lambda compiled: False)
+    monkeypatch.setattr(launch_log, "raw_stream", lambda index: "the current stream")
+    monkeypatch.setattr(internals, "_has_known_launcher", lambda compiled: False)
 
 
 class Layer:
@@ -121,4 +121,4 @@ def test_a_call_that_raises_leaves_no_tape():
     with pytest.raises(ZeroDivisionError):
         layer.check()
     layer.check()
-    assert layer.slow_calls == 2 and tape._notes.get() is None
+    assert layer.slow_calls == 2 and launch_log._notes.get() is None

@@ -5,8 +5,8 @@ from dataclasses import replace
 import autotune
 from autotune_db.table import write_table
 from autotune_kernels import reference
-from autotune_kernels.families import FAMILIES
 from autotune_kernels.problem import Problem
+from autotune_kernels.registry import FAMILIES
 from lookup.samples import H100, pick, winner
 
 BF16_US = 40.0

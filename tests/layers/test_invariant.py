@@ -43,8 +43,8 @@ def test_the_kernel_is_legal_everywhere(capability):
     for recipe in RECIPES.keys() - {"tensorwise"}:
         for n, k in ((1, 1), (130, 1368), (4096, 14336), (8192, 8192), (57344, 8192)):
             problem = Problem(n, k, **RECIPES[recipe])
-            [leg] = invariant_route(problem, device).legs
-            assert [why_illegal(config, problem, device) for config in leg.configs] == [None]
+            [entry] = invariant_route(problem, device).entries
+            assert [why_illegal(config, problem, device) for config in entry.configs] == [None]
 
 
 @pytest.mark.parametrize("cause", ["cpu", "no fp8", "disabled"])

@@ -9,7 +9,7 @@ import torch
 import autotune_kernels.gpu
 from autotune import Linear, ops
 from autotune_kernels.device import Device
-from autotune_kernels.families import FAMILIES
+from autotune_kernels.registry import FAMILIES
 from layers.tiny import error, linear, rows
 
 

@@ -1,7 +1,7 @@
 """`Linear` and `convert` with nothing but a shipped table."""
 
 import autotune
-from autotune._buckets import buckets
+from autotune._resolve.buckets import buckets
 from layers.tiny import linear, rows, stack
 from lookup.samples import ship, winner
 

@@ -5,15 +5,15 @@ from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
-from autotune._records import as_gpu
-from autotune._shipped import SWITCH, file_name
+from autotune._resolve.records import as_gpu
+from autotune._resolve.shipped import SWITCH, file_name
 from autotune_db.location import database_location
 from autotune_db.packed import write_packed
 from autotune_db.records import Layer, Pick, Provenance, Winner
 from autotune_db.store import Store
-from autotune_kernels.default import default_fp8
 from autotune_kernels.device import SHORT_NAMES
 from autotune_kernels.fingerprint import kernel_hash
+from autotune_kernels.operations.dense import default_fp8
 from autotune_kernels.problem import Problem
 
 N, K = 4096, 14336

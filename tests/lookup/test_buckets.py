@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import autotune
-from autotune._buckets import EDGES, MAX_M, Bucket, buckets
+from autotune._resolve.buckets import EDGES, MAX_M, Bucket, buckets
 from lookup.samples import MEASURED, REPLAYED, K, N, store, winner
 
 seeded = settings(derandomize=True, database=None, deadline=None)

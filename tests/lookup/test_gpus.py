@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 import autotune
-from autotune._gpus import visible_devices
+from autotune._resolve.gpus import visible_devices
 from autotune_kernels.device import Device
 from lookup import fake_nvml
 from lookup.samples import H100, H200, K, N, store, winner

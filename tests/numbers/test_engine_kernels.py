@@ -13,16 +13,15 @@ import torch
 
 import rig
 import stand_in_engine
-from autotune._records import as_gpu
-from autotune.engines.families import ENGINE_FAMILIES
+from autotune._resolve.records import as_gpu
 from autotune.engines.formats import USUAL_BLOCK
-from autotune.engines.installed import installed
-from autotune.engines.kernel import EngineKernel, input_operand, meta_operands, weight_operand
-from autotune.engines.tables import tables_of
-from autotune.engines.writing import write_tables
-from autotune.tuner.check import Expected
+from autotune.engines.tables.export import tables_of, write_tables
+from autotune.engines.tables.families import ENGINE_FAMILIES
+from autotune.engines.tables.installed import installed
+from autotune.engines.tables.kernel import EngineKernel, input_operand, meta_operands, weight_operand
 from autotune.tuner.engine import stopwatch
 from autotune_kernels.config import Config
+from autotune_kernels.operations.dense_check import Expected
 from autotune_kernels.problem import GROUP, Problem
 from autotune_kernels.reference import quantize_input, quantize_weight
 

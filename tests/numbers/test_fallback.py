@@ -16,7 +16,7 @@ pytestmark = needs_kernels
 
 def test_where_gluon_does_not_import_the_runner_up_runs_after_one_warning(monkeypatch):
     for name in list(sys.modules):
-        if name.startswith(("autotune_kernels.gpu.hopper", "autotune_kernels.gpu.ring")):
+        if name.startswith(("autotune_kernels.gpu.hopper", "autotune_kernels.gpu.pipeline")):
             monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "autotune_kernels.gpu.versions", None)
     problem = Problem(144, 512)

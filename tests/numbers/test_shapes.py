@@ -6,13 +6,13 @@ import pytest
 import torch
 
 from autotune.layers.runner import runner_for
-from autotune_kernels import bare_launch, tape
+from autotune_kernels import internals, launch_log
 from autotune_kernels.config import Config
-from autotune_kernels.families import FAMILIES
 from autotune_kernels.gpu.launcher import Launcher
 from autotune_kernels.legality import legal_configs
 from autotune_kernels.plans import make_plan
 from autotune_kernels.problem import Problem
+from autotune_kernels.registry import FAMILIES
 from kernel_cases import RECIPES
 from rig import DEVICE, INTERPRETED, WHERE, Layer, cases, needs_gpu, needs_kernels, runnable
 
@@ -62,7 +62,7 @@ def poisoned_scratch(monkeypatch):
         return poisoned
 
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoning(torch.Tensor.new_empty))
-    monkeypatch.setattr(tape, "new_empty", lambda device: poisoning(bare_launch.new_empty(device)))
+    monkeypatch.setattr(launch_log, "new_empty", lambda device: poisoning(internals.new_empty(device)))
     runner_for.cache_clear()  # a tape keeps the allocator that it was made with
     yield
     runner_for.cache_clear()

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from autotune._buckets import buckets
-from autotune._records import as_device, as_gpu, bucket_of, config_of
-from autotune._shipped import FOLDER
+from autotune._resolve.buckets import buckets
+from autotune._resolve.records import as_device, as_gpu, bucket_of, config_of
+from autotune._resolve.shipped import FOLDER
 from autotune_db.packed import read_packed
 from autotune_db.records import Pick
 from autotune_kernels.device import SHORT_NAMES

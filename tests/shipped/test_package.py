@@ -4,7 +4,7 @@ import pytest
 from click.testing import CliRunner
 
 import autotune
-from autotune._shipped import SWITCH
+from autotune._resolve.shipped import SWITCH
 from autotune.cli.main import main
 from autotune.doctor import kernels
 from autotune.models.workload import workload

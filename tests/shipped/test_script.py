@@ -12,14 +12,15 @@ from types import ModuleType
 import pytest
 
 import autotune
-from autotune._buckets import buckets
-from autotune._shipped import FOLDER, SWITCH
+from autotune._resolve.buckets import buckets
+from autotune._resolve.shipped import FOLDER, SWITCH
 from autotune.models.workload import workload
-from autotune.tuner import benches, plan
+from autotune.tuner import scheduling
+from autotune.tuner.backends import opening
 from autotune_db.packed import read_packed
 from autotune_db.store import Store
 from autotune_kernels.device import SHORT_NAMES
-from fake_bench import FakeBench, plain_cost, run_on, stepped_cost
+from fake_backend import FakeBackend, plain_cost, run_on, stepped_cost
 from lookup.samples import REPLAYED, store, winner
 
 SCRIPT = Path(__file__).parents[2] / "scripts/measure-tables"
@@ -39,13 +40,13 @@ class Rig:
     def __init__(self, monkeypatch, tmp_path, capsys):
         self.script, self.capsys = load(), capsys
         self.db, self.out = tmp_path / "work.db", Path(os.environ[SWITCH])
-        self.bench = FakeBench(triton=version("triton"))
+        self.backend = FakeBackend(triton=version("triton"))
         self.script.TABLES = [self.script.Table(g, "rowwise", m, "fused") for g in SHORT_NAMES for m in SIZES]
         self.script.workload = lambda model, *rest: workload(shapes=SIZES[model])
         self.script.buckets = lambda: buckets([1, 16])
-        self.script.current_device = lambda: self.bench and self.bench.device
-        monkeypatch.setattr(plan, "buckets", lambda ms: buckets([1, 16]))
-        monkeypatch.setattr(benches, "GpuBench", lambda: self.bench)
+        self.script.current_device = lambda: self.backend and self.backend.device
+        monkeypatch.setattr(scheduling, "buckets", lambda ms: buckets([1, 16]))
+        monkeypatch.setattr(opening, "LocalBackend", lambda: self.backend)
 
     def __call__(self, flags="", exit_code=0):
         line = ["--db", str(self.db), "--out", str(self.out), "--trials", "9", *flags.split()]
@@ -71,12 +72,12 @@ def test_the_real_list_has_a_file_and_layers_for_each_table():
 def test_it_tunes_a_shared_shape_once_and_its_tables_serve(rig):
     assert f"8 winners, from Triton {version('triton')}" in rig()
     assert rig.files == [A, B]
-    assert len(rig.bench.measured) == 2 * 2 * 9
+    assert len(rig.backend.measured) == 2 * 2 * 9
     choice = autotune.lookup(16, 1024, 4096, gpu="h100", mode="eager")
     assert (choice.source, choice.stale) == ("shipped", False)
     first = (rig.out / B).read_bytes()
     rig()
-    assert (len(rig.bench.measured), (rig.out / B).read_bytes()) == (2 * 2 * 9, first)
+    assert (len(rig.backend.measured), (rig.out / B).read_bytes()) == (2 * 2 * 9, first)
 
 
 def test_a_subset_is_measured_and_then_written_with_no_gpu(rig):
@@ -84,7 +85,7 @@ def test_a_subset_is_measured_and_then_written_with_no_gpu(rig):
     assert rig.files == [A]
     (rig.out / A).unlink()
     store(winner(bucket=(9, 12), k=4096), winner(k=4096, provenance=REPLAYED), path=rig.db)
-    rig.bench, before = None, rig.db.read_bytes()
+    rig.backend, before = None, rig.db.read_bytes()
     assert f"Not written: {B}: 2 of 4 buckets" in rig("--write-only", exit_code=1)
     assert (rig.files, rig.db.read_bytes()) == ([A], before)
     assert [(w.m_max, w.provenance.replayed) for w in read_packed(rig.out / A)] == [
@@ -96,7 +97,7 @@ def test_a_subset_is_measured_and_then_written_with_no_gpu(rig):
 def test_a_limit_or_sigterm_stops_it_and_the_next_call_resumes(rig, limit):
     closed = []
     if limit:  # Gets the first bucket done, however slow the machine is.
-        run_on(rig.bench, rig.db, ms=(1,), trials=9)
+        run_on(rig.backend, rig.db, ms=(1,), trials=9)
 
     def hangs_in_the_second_bucket(config, m, mode):
         if m == 16:
@@ -107,12 +108,12 @@ def test_a_limit_or_sigterm_stops_it_and_the_next_call_resumes(rig, limit):
             raise ConnectionError
         return plain_cost(config, m, mode)
 
-    rig.bench.cost, rig.bench.close = hangs_in_the_second_bucket, lambda: closed.append(True)
+    rig.backend.cost, rig.backend.close = hangs_in_the_second_bucket, lambda: closed.append(True)
     assert "Stopped." in rig(f"--model a {limit}", exit_code=1)
     assert rig.files == []
-    rig.bench.cost = plain_cost
+    rig.backend.cost = plain_cost
     rig("--model a")
-    assert (rig.files, len(rig.bench.measured)) == ([A], 2 * 9)
+    assert (rig.files, len(rig.backend.measured)) == ([A], 2 * 9)
 
 
 def test_a_halved_bucket_is_written_only_with_both_halves(rig, monkeypatch):
@@ -122,16 +123,16 @@ def test_a_halved_bucket_is_written_only_with_both_halves(rig, monkeypatch):
         return stepped_cost(config, m, mode)
 
     rig.script.buckets = lambda: buckets([1024])
-    monkeypatch.setattr(plan, "buckets", lambda ms: buckets([1024]))
-    rig.bench.cost = dies_in_the_lower_half
+    monkeypatch.setattr(scheduling, "buckets", lambda ms: buckets([1024]))
+    rig.backend.cost = dies_in_the_lower_half
     assert "0 of 1 buckets" in rig("--model a", exit_code=1)
-    rig.bench.cost = stepped_cost
+    rig.backend.cost = stepped_cost
     rig("--model a")
     assert {(513, 768), (769, 1024)} <= {(w.m_min, w.m_max) for w in read_packed(rig.out / A)}
 
 
 def test_winners_of_a_shallow_search_are_not_written(rig):
-    run_on(rig.bench, rig.db, ms=(1, 16), trials=3)
+    run_on(rig.backend, rig.db, ms=(1, 16), trials=3)
     assert "0 of 2 buckets" in rig("--write-only --model a", exit_code=1)
     assert rig.files == []
 
@@ -163,8 +164,8 @@ def test_mistakes_get_one_line_and_create_nothing(rig):
     assert "does not exist" in rig("--write-only", exit_code=2)
     assert "'soon'" in rig("--limit soon", exit_code=2)
     assert "no table for h100 has" in rig("--recipe blockwise", exit_code=2)
-    rig.bench.device = replace(rig.bench.device, sm_count=114)
+    rig.backend.device = replace(rig.backend.device, sm_count=114)
     assert "no table is shipped for" in rig(exit_code=1)
-    rig.bench = None
+    rig.backend = None
     assert "--write-only needs none" in rig(exit_code=1)
     assert (rig.files, rig.db.exists()) == ([], False)

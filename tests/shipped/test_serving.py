@@ -7,9 +7,9 @@ from dataclasses import replace
 import pytest
 
 import autotune
-from autotune._shipped import SWITCH
+from autotune._resolve.shipped import SWITCH
 from autotune_db.table import write_table
-from fake_bench import PROBLEM, FakeBench, run_on
+from fake_backend import PROBLEM, FakeBackend, run_on
 from lookup import fake_nvml
 from lookup.samples import H100, H200, LATER, OLD_TRITON, REPLAYED, K, N, ship, store, winner
 
@@ -46,7 +46,7 @@ def test_another_gpus_table_never_counts(monkeypatch, device):
     ship(winner())
     ship(winner(), gpu="h200")  # misnamed
     fake_nvml.install(monkeypatch, fake_nvml.card(device))
-    monkeypatch.setattr("autotune._gpus.cuda_is_initialized", lambda: False)
+    monkeypatch.setattr("autotune._resolve.gpus.cuda_is_initialized", lambda: False)
     assert (answer()[0], answer(gpu=None)[0]) == ("shipped", "default")
 
 
@@ -94,8 +94,8 @@ def test_a_subprocess_sees_the_tests_tables_and_loads_nothing_heavy():
 
 
 def test_they_neither_spare_a_run_work_nor_seed_it(tmp_path):
-    _, winners = run_on(FakeBench(), tmp_path / "theirs.db", trials=40)
-    without, beside = FakeBench(), FakeBench()
+    _, winners = run_on(FakeBackend(), tmp_path / "theirs.db", trials=40)
+    without, beside = FakeBackend(), FakeBackend()
     run_on(without, tmp_path / "without.db", trials=9)
     ship(*winners)
     autotune.reload()

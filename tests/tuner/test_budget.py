@@ -10,32 +10,32 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from autotune import AutotuneError, InputError, tune
-from autotune._records import bucket_of
-from autotune.tuner import plan
+from autotune._resolve.records import bucket_of
+from autotune.tuner import scheduling
 from autotune.tuner.budget import Clock, seconds_of
-from autotune.tuner.crew import Crew
-from autotune.tuner.finals import portable
 from autotune.tuner.run import Run
+from autotune.tuner.scheduling import DevicePool
+from autotune.tuner.selection import portable
 from autotune_db.store import Store
-from autotune_kernels.default import default_fp8
 from autotune_kernels.device import SHORT_NAMES
+from autotune_kernels.operations.dense import default_fp8
 from autotune_kernels.problem import Problem
-from fake_bench import PROBLEM, FakeBench, plain_cost, stepped_cost
+from fake_backend import PROBLEM, FakeBackend, plain_cost, stepped_cost
 
 SMALL = Problem(1024, 4096)
-WEIGHTS = {**plan.layer_weights(SMALL, 1, [1, 16]), **plan.layer_weights(PROBLEM, 1, [1, 16])}
+WEIGHTS = {**scheduling.layer_weights(SMALL, 1, [1, 16]), **scheduling.layer_weights(PROBLEM, 1, [1, 16])}
 
 
 def run_for(budget_s, db, weights=WEIGHTS, trials=None, cost=plain_cost, **options):
     """Each config that is timed takes a second."""
     timed = []
-    bench = FakeBench(lambda *args: timed.append(args) or cost(*args), **options)
-    bench.lanes = 1
+    backend = FakeBackend(lambda *args: timed.append(args) or cost(*args), **options)
+    backend.concurrency = 1
     clock = Clock(budget_s, now=lambda: len(timed))
     with Store(db) as store:
-        run = Run(store, [bench], plan.deepening(weights, trials), clock)
+        run = Run(store, [backend], scheduling.deepening(weights, trials), clock)
         run.tune()
-        return run, bench, clock.elapsed_s, store.winners()
+        return run, backend, clock.elapsed_s, store.winners()
 
 
 @pytest.mark.parametrize(
@@ -72,11 +72,11 @@ def test_the_finals_are_left_time_inside_the_budget(budget_s, up_s):
 
 
 def test_a_budget_is_spent_but_not_overspent(db):
-    run, bench, elapsed_s, winners = run_for(700, db)
+    run, backend, elapsed_s, winners = run_for(700, db)
     assert 0.9 * 700 <= elapsed_s <= 1.1 * 700
     assert (run.tuned, run.unreached, len(winners)) == (4, 0, 8)
-    depths = Counter((problem, m) for problem, m, _ in bench.measured)
-    assert depths[PROBLEM, 1] > depths[SMALL, 16] >= plan.TRIALS
+    depths = Counter((problem, m) for problem, m, _ in backend.measured)
+    assert depths[PROBLEM, 1] > depths[SMALL, 16] >= scheduling.TRIALS
 
 
 def test_a_short_budget_goes_to_the_heaviest_and_a_later_one_goes_on(db):
@@ -94,7 +94,7 @@ def test_a_run_ends_early_once_its_trials_or_its_space_are_used_up(db):
 
 
 def test_halves_that_the_budget_left_out_are_tuned_later(db):
-    weights = plan.layer_weights(PROBLEM, 1, [1024])
+    weights = scheduling.layer_weights(PROBLEM, 1, [1024])
     winners = run_for(10, db, weights, trials=9, cost=stepped_cost)[3]
     assert {bucket_of(winner) for winner in winners} == {(513, 1024)}
     winners = run_for(10**6, db, weights, trials=9, cost=stepped_cost)[3]
@@ -104,11 +104,11 @@ def test_halves_that_the_budget_left_out_are_tuned_later(db):
 def run_out_at(db, top, m, cost):
     """The searches' time is up from the first config that is timed at that M."""
     now = [0]
-    bench = FakeBench(lambda *args: now.append(95 if args[1] == m else now[-1]) or cost(*args))
+    backend = FakeBackend(lambda *args: now.append(95 if args[1] == m else now[-1]) or cost(*args))
     with Store(db) as store:
-        jobs = plan.deepening(plan.layer_weights(PROBLEM, 1, [top]), 9)
-        Run(store, [bench], jobs, Clock(100, now=lambda: now[-1])).tune()
-        return [config for _, at, config in bench.measured if at == m], store.winners()
+        jobs = scheduling.deepening(scheduling.layer_weights(PROBLEM, 1, [top]), 9)
+        Run(store, [backend], jobs, Clock(100, now=lambda: now[-1])).tune()
+        return [config for _, at, config in backend.measured if at == m], store.winners()
 
 
 def test_a_search_that_is_cut_short_has_the_default_and_a_runner_up(db):
@@ -128,7 +128,7 @@ def test_a_half_is_not_cut_short(db):
 
 def test_a_run_gives_late_gpus_a_tenth_of_its_budget(db, monkeypatch):
     opener = Mock(side_effect=AutotuneError("enough"))
-    monkeypatch.setattr("autotune.tuner.tune.open_benches", opener)
+    monkeypatch.setattr("autotune.tuner.tune.open_backends", opener)
     for budget, patience_s in (("5m", 30), ("10s", 3), (None, None)):
         with pytest.raises(AutotuneError, match="enough"):
             tune(shapes="64x64", budget=budget)
@@ -146,11 +146,11 @@ def run_until_cut(db, ms, hangs_at, cost):
             raise AutotuneError("the run was stopped")
         return cost(config, m, mode)
 
-    bench = FakeBench(cost_or_hang)
-    bench.close = closed.set
+    backend = FakeBackend(cost_or_hang)
+    backend.close = closed.set
     with Store(db) as store:
-        jobs = plan.deepening(plan.layer_weights(PROBLEM, 1, ms), None)
-        run = Run(store, [bench], jobs, Clock(100, now=lambda: now[0]))
+        jobs = scheduling.deepening(scheduling.layer_weights(PROBLEM, 1, ms), None)
+        run = Run(store, [backend], jobs, Clock(100, now=lambda: now[0]))
         run.tune()
         assert closed.is_set()
         return run, store.winners()
@@ -169,17 +169,19 @@ def test_a_cut_inside_a_half_keeps_the_whole_buckets_verdict(db):
 
 
 def test_free_lanes_go_to_the_heavy_layer_before_a_light_one_gets_more():
-    bench = FakeBench()
-    bench.lanes = 6
-    weights = {**plan.layer_weights(SMALL, 1, [1]), **plan.layer_weights(PROBLEM, 1000, None)}
-    started = [job for _, job in Crew([bench], plan.deepening(weights, None), in_order=True).assign()]
-    assert [(job.cell.problem, job.cell.bucket.m, job.trials) for job in started] == [
+    backend = FakeBackend()
+    backend.concurrency = 6
+    weights = {**scheduling.layer_weights(SMALL, 1, [1]), **scheduling.layer_weights(PROBLEM, 1000, None)}
+    started = [
+        job for _, job in DevicePool([backend], scheduling.deepening(weights, None), in_order=True).assign()
+    ]
+    assert [(job.task.problem, job.task.bucket.m, job.trials) for job in started] == [
         (PROBLEM, 1 << power, 9) for power in range(6)
     ]
 
 
 def test_a_later_pass_replaces_an_earlier_one_in_a_merge(db, tmp_path):
-    weights = plan.layer_weights(PROBLEM, 1, [16])
+    weights = scheduling.layer_weights(PROBLEM, 1, [16])
     early, late = (run_for(10**6, db, weights, trials)[3] for trials in (2, 40))
     with Store(tmp_path / "central.db") as central:
         assert [central.merge(winners) for winners in (early, late, early)] == [2, 2, 0]

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from autotune.tuner import check
-from autotune.tuner.check import Expected
 from autotune_kernels import reference
+from autotune_kernels.operations import dense_check
+from autotune_kernels.operations.dense_check import Expected
 from autotune_kernels.problem import Problem
 
 
@@ -37,7 +37,7 @@ def test_a_wrong_answer_fails(case, where, factor):
 @pytest.mark.parametrize("scaling", [None, "token", "tensor", "group"])
 @pytest.mark.parametrize("size", [1e-6, 1e6])
 def test_a_reference_made_in_chunks_is_that_of_the_whole_at_any_size(scaling, size, monkeypatch):
-    monkeypatch.setattr(check, "_CHUNK_ELEMENTS", 7 * 256)
+    monkeypatch.setattr(dense_check, "_CHUNK_ELEMENTS", 7 * 256)
     torch.manual_seed(0)
     x = (torch.randn(50, 256) * size).bfloat16()
     weight = reference.quantize_weight(torch.randn(64, 256), "rowwise")

@@ -8,12 +8,12 @@ from functools import partial
 import pytest
 
 import autotune
-from autotune.tuner import benches
-from autotune.tuner.cluster import RemoteBench, connected
-from autotune.tuner.gpu_bench import GpuBench
+from autotune.tuner.backends import opening
+from autotune.tuner.backends.cluster import RemoteBackend, connected
+from autotune.tuner.backends.local import LocalBackend
 from autotune_kernels.problem import Problem
-from fake_bench import run_on
-from remote_benches import replay
+from fake_backend import run_on
+from remote_backends import replay
 from tuner.ray_cluster import local_cluster
 
 SHAPES = [(4096, 4096), (1024, 4096), (6144, 4096)]
@@ -41,11 +41,11 @@ def survives_a_killed_worker_among_unlike_gpus(address, folder):
         "doomed": partial(replay, killed_after=12, log=folder / "doomed"),
         "sound": partial(replay, log=folder / "sound"),
         "other": partial(replay, "h200"),
-        "bare": partial(GpuBench, "no_such_module:Stopwatch"),
+        "bare": partial(LocalBackend, "no_such_module:BenchmarkWorker"),
     }
     with connected(address), ExitStack() as stack, pytest.warns(autotune.AutotuneWarning) as caught:
-        remote = {name: stack.enter_context(closing(RemoteBench(name, num_cpus=0))) for name in workers}
-        opened = benches.open_all(
+        remote = {name: stack.enter_context(closing(RemoteBackend(name, num_cpus=0))) for name in workers}
+        opened = opening.open_all(
             {name: partial(remote[name].open, workers[name]) for name in workers}, stack
         )
         config = opened[1].space(Problem(*SHAPES[0]), 1)[0]
@@ -74,6 +74,6 @@ def test_an_address_where_nothing_listens_fails_at_once():
 
 
 def test_without_ray_the_extra_is_named(monkeypatch):
-    monkeypatch.setattr(benches, "find_spec", lambda name: None)
+    monkeypatch.setattr(opening, "find_spec", lambda name: None)
     with pytest.raises(autotune.AutotuneError, match=r"\[ray\]"):
         autotune.tune(shapes=SHAPES, ray="auto")

@@ -8,16 +8,16 @@ import pytest
 import autotune
 import stand_in_engine as engine
 from autotune._errors import AutotuneError, AutotuneWarning, InputError
-from autotune._records import config_of
-from autotune.engines.families import ENGINE_FAMILIES, engine_space
-from autotune.engines.installed import installed
+from autotune._resolve.records import config_of
+from autotune.engines.tables.families import ENGINE_FAMILIES, engine_space
+from autotune.engines.tables.installed import installed
 from autotune.engines.winners import is_stale
-from autotune.tuner.bench import Outcome
+from autotune.tuner.backends.base import Outcome
 from autotune.tuner.engine.bench import EngineBench
 from autotune_db.store import Store
 from autotune_kernels.device import SHORT_NAMES
 from autotune_kernels.problem import Problem, cdiv
-from fake_bench import plain_cost
+from fake_backend import plain_cost
 from stand_in_engine import VLLM, row
 
 
@@ -32,10 +32,10 @@ def tune(**options):
 
 
 def test_the_best_row_wins_and_a_second_run_has_nothing_to_do(configs, monkeypatch):
-    benches = engine.fake_gpu(monkeypatch)
+    backends = engine.fake_gpu(monkeypatch)
     [winner] = tune(trials=18)._winners
     assert (winner.layer.recipe, winner.precision, winner.bf16_us) == ("vllm-blockwise", "fp8", 20)
-    assert winner.fp8.time_us == min(engine.usual_cost(c, 16, "") for *_, c in benches[0].measured)
+    assert winner.fp8.time_us == min(engine.usual_cost(c, 16, "") for *_, c in backends[0].measured)
     again = tune(trials=18)
     assert (again.already_tuned, again.measured) == (1, 0)
 
@@ -44,9 +44,9 @@ def test_its_winners_neither_serve_nor_seed_nor_displace_ours(configs, monkeypat
     engine.fake_gpu(monkeypatch)
     theirs = tune()._winners
     assert autotune.lookup(16, 4096, 7168, gpu="h100", recipe="blockwise").source == "default"
-    benches = engine.fake_gpu(monkeypatch, plain_cost)
+    backends = engine.fake_gpu(monkeypatch, plain_cost)
     ours = tune(engine=None, recipe="blockwise")._winners
-    assert VLLM.name not in {config.kernel for *_, config in benches[0].measured}
+    assert VLLM.name not in {config.kernel for *_, config in backends[0].measured}
     with Store(db) as store:
         assert store.winners() == sorted([*ours, *theirs], key=lambda w: (w.layer.recipe, w.mode))
 
@@ -103,14 +103,14 @@ def test_a_row_that_loses_at_one_count_of_tiles_cannot_win(configs, monkeypatch,
 
 def test_a_faulty_table_in_the_engine_is_passed_over(configs, monkeypatch):
     engine.write_table(configs, {9: row(BLOCK_SIZE_K=256), 16: "fast", "about": 1})
-    benches = engine.fake_gpu(monkeypatch)
+    backends = engine.fake_gpu(monkeypatch)
     assert tune().tuned == 1
-    assert all(c.params.get("block_k", 0) <= 128 for *_, field in benches[0].raced for c in field)
+    assert all(c.params.get("block_k", 0) <= 128 for *_, field in backends[0].compared for c in field)
 
 
 def test_a_changed_kernel_is_searched_again(configs, monkeypatch, tmp_path):
     engine.fake_gpu(monkeypatch)
-    monkeypatch.setattr("autotune._records._installed_triton", lambda: "3.6.0")
+    monkeypatch.setattr("autotune._resolve.records._installed_triton", lambda: "3.6.0")
     [winner] = tune()._winners
     engine.install(monkeypatch, tmp_path / "commented", edit=lambda source: f"# A remark.\n{source}")
     assert not is_stale(winner)
@@ -126,11 +126,11 @@ def test_a_changed_kernel_is_searched_again(configs, monkeypatch, tmp_path):
 )
 def test_sglang_on_two_gpus_within_a_budget(monkeypatch, tmp_path, db, recipe, stored):
     engine.install(monkeypatch, tmp_path / "site", "sglang")
-    benches = engine.fake_gpu(monkeypatch)
+    backends = engine.fake_gpu(monkeypatch)
     winners = tune(engine="sglang", recipe=recipe, m=[1, 16], gpus=[0, 1], budget=60)._winners
     assert [winner.layer.recipe for winner in winners] == [stored] * 2
-    assert all(bench.measured for bench in benches)
-    tried = [config.params for bench in benches for *_, config in bench.measured]
+    assert all(backend.measured for backend in backends)
+    tried = [config.params for backend in backends for *_, config in backend.measured]
     assert any(p.get("swap") and p["split_k"] > 1 for p in tried) == (recipe is None)
 
 
@@ -184,9 +184,9 @@ def test_the_pool_compiles_all_that_the_launches_need(monkeypatch, tmp_path):
     engine.install(monkeypatch, tmp_path)
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
     config = VLLM.config(row())
-    with closing(EngineBench(installed(VLLM), "cache_stopwatch:CacheStopwatch")) as bench:
+    with closing(EngineBench(installed(VLLM), "cache_stopwatch:CacheStopwatch")) as backend:
         found = [
-            bench.race(Problem(256, 512, "blockwise"), m, "graph", [config])[config]
+            backend.compare(Problem(256, 512, "blockwise"), m, "graph", [config])[config]
             for m in (1, 2, 9, 16, 48)
         ]
     assert found == [Outcome("ok", 1.0)] * 5

@@ -7,14 +7,14 @@ import pytest
 
 from autotune import AutotuneError
 from autotune_kernels.config import BF16
-from autotune_kernels.default import default_fp8
-from fake_bench import PROBLEM, FakeBench, run_on
+from autotune_kernels.operations.dense import default_fp8
+from fake_backend import PROBLEM, FakeBackend, run_on
 
 race = runpy.run_path(str(Path(__file__).parents[2] / "scripts/race-winners"))["race"]
 
 
 def bench_with(**times_us):
-    return FakeBench(lambda config, m, mode: 20.0 if config == BF16 else times_us.get(config.kernel, 30.0))
+    return FakeBackend(lambda config, m, mode: 20.0 if config == BF16 else times_us.get(config.kernel, 30.0))
 
 
 def test_two_databases_are_raced_on_what_each_would_run(db, tmp_path, capsys):
@@ -25,8 +25,8 @@ def test_two_databases_are_raced_on_what_each_would_run(db, tmp_path, capsys):
 
 
 def test_one_database_is_raced_against_the_default(db, capsys):
-    run_on(bench := bench_with(scaled_mm=10.0), db)
-    race(bench_with(scaled_mm=10.0, **{default_fp8(PROBLEM, 16, bench.device).kernel: 11.0}), db, None)
+    run_on(backend := bench_with(scaled_mm=10.0), db)
+    race(bench_with(scaled_mm=10.0, **{default_fp8(PROBLEM, 16, backend.device).kernel: 11.0}), db, None)
     assert "the default takes 1.100x the first's time" in capsys.readouterr().out
 
 

@@ -5,14 +5,14 @@ import random
 import pytest
 
 import autotune
-from autotune._buckets import Bucket
-from autotune._records import bucket_of, config_of
+from autotune._resolve.buckets import Bucket
+from autotune._resolve.records import bucket_of, config_of
 from autotune.report.winners import winners_report
-from autotune.tuner.bench import Outcome
-from autotune.tuner.finals import finalists
+from autotune.tuner.backends.base import Outcome
+from autotune.tuner.selection import finalists
 from autotune_kernels.config import BF16, Config
-from autotune_kernels.families import FAMILIES
-from fake_bench import PROBLEM, FakeBench, plain_cost, run_on, stepped_cost
+from autotune_kernels.registry import FAMILIES
+from fake_backend import PROBLEM, FakeBackend, plain_cost, run_on, stepped_cost
 
 
 def choice(m, **options):
@@ -22,19 +22,19 @@ def choice(m, **options):
 
 @pytest.mark.parametrize(("fp8_us", "precision"), [(6.0 + 5.0, "bf16"), (8.8, "bf16"), (8.7, "fp8")])
 def test_the_whole_layer_must_beat_bf16_by_more_than_the_noise(fp8_us, precision, db):
-    run_on(FakeBench(lambda config, m, mode: 9.0 if config == BF16 else fp8_us), db)
+    run_on(FakeBackend(lambda config, m, mode: 9.0 if config == BF16 else fp8_us), db)
     assert (choice(16).precision, choice(16).source) == (precision, "tuned")
     assert (choice(16, fallback=False).precision, choice(16, fallback=False).time_us) == ("fp8", fp8_us)
 
 
 def test_graph_and_eager_verdicts_are_separate(db):
-    run_on(FakeBench(lambda config, m, mode: 20.0 if config == BF16 else 10.0 + 30 * (mode == "eager")), db)
+    run_on(FakeBackend(lambda config, m, mode: 20.0 if config == BF16 else 10.0 + 30 * (mode == "eager")), db)
     assert (choice(16).precision, choice(16, mode="eager").precision) == ("fp8", "bf16")
 
 
 @pytest.mark.parametrize(("m", "other_end"), [(16, 9), (8192, 4097), (8192, 16384)])
 def test_an_fp8_verdict_holds_at_every_end_of_its_bucket(m, other_end, db):
-    run_on(FakeBench(lambda config, at, mode: 20.0 if config == BF16 or at == other_end else 10.0), db, [m])
+    run_on(FakeBackend(lambda config, at, mode: 20.0 if config == BF16 or at == other_end else 10.0), db, [m])
     assert choice(m).precision == "bf16"
 
 
@@ -44,31 +44,33 @@ def test_a_config_that_is_wrong_at_the_other_end_cannot_win(db):
             return 1.0 if m == 16 else Outcome("wrong", detail="off")
         return plain_cost(config, m, mode)
 
-    run_on(FakeBench(cost), db)
+    run_on(FakeBackend(cost), db)
     assert choice(16).precision == "fp8"
     assert choice(16).kernel != "hopper"
 
 
 def test_the_stored_time_is_the_finals_and_not_the_luckiest_of_the_search(db):
-    bench = FakeBench(lambda config, m, mode: 20.0 if config == BF16 else 12.0 if bench.raced else 5.0)
-    run_on(bench, db)
+    backend = FakeBackend(
+        lambda config, m, mode: 20.0 if config == BF16 else 12.0 if backend.compared else 5.0
+    )
+    run_on(backend, db)
     assert choice(16).time_us == 12.0
 
 
 def test_the_incumbent_stays_among_equals_and_yields_to_a_clear_win(db):
     noise = random.Random(0)
-    bench = FakeBench(lambda config, m, mode: 20.0 if config == BF16 else noise.uniform(10, 10.3))
-    run_on(bench, db, trials=10)
+    backend = FakeBackend(lambda config, m, mode: 20.0 if config == BF16 else noise.uniform(10, 10.3))
+    run_on(backend, db, trials=10)
     incumbent = choice(16).config
     for triton in ("3.7.0", "3.8.0", "3.9.0"):
-        run, _ = run_on(FakeBench(bench.cost, triton=triton), db, trials=30)
+        run, _ = run_on(FakeBackend(backend.cost, triton=triton), db, trials=30)
         assert run.tuned == 1
         assert choice(16).config == incumbent
 
     def cost(config, m, mode):
         return 20.0 if config == BF16 else 10.0 if config.params == incumbent else 9.5
 
-    run_on(FakeBench(cost, triton="4.0.0"), db)
+    run_on(FakeBackend(cost, triton="4.0.0"), db)
     assert choice(16).config != incumbent
 
 
@@ -76,13 +78,13 @@ def test_an_experimental_winner_has_a_portable_runner_up(db):
     def cost(config, m, mode):
         return plain_cost(config, m, mode) / (3 if config.kernel == "hopper" else 1)
 
-    for winner in run_on(FakeBench(cost), db)[1]:
+    for winner in run_on(FakeBackend(cost), db)[1]:
         assert winner.fp8.kernel == "hopper"
         assert FAMILIES[winner.runner_up.kernel].portable
 
 
 def test_bf16_wins_if_no_config_works(db):
-    run_on(FakeBench(lambda config, m, mode: 9.0 if config == BF16 else Outcome("compile_error")), db)
+    run_on(FakeBackend(lambda config, m, mode: 9.0 if config == BF16 else Outcome("compile_error")), db)
     assert (choice(16).precision, choice(16).source) == ("bf16", "tuned")
 
 
@@ -90,28 +92,28 @@ def test_a_bucket_that_bf16_cannot_run_is_skipped_with_the_reason(db):
     def cost(config, m, mode):
         return Outcome("unavailable", detail="out of GPU memory") if m > 16 else plain_cost(config, m, mode)
 
-    run, winners = run_on(FakeBench(cost), db, [16, 32])
+    run, winners = run_on(FakeBackend(cost), db, [16, 32])
     assert {winner.m_max for winner in winners} == {16}
     assert run.skipped == ["4096x4096 at M=17-32: BF16 could not be timed at M=32: out of GPU memory"]
 
 
 def test_a_bucket_whose_leader_fades_is_halved(db):
-    _, winners = run_on(FakeBench(stepped_cost), db, [1024])
+    _, winners = run_on(FakeBackend(stepped_cost), db, [1024])
     kernels = {bucket_of(w): config_of(w.fp8).kernel for w in winners if w.mode == "graph"}
     assert set(kernels) == {(513, 1024), (513, 768), (769, 1024), (769, 896), (897, 1024)}
     assert [choice(m).kernel == "scaled_mm" for m in (513, 768, 896, 897, 1024)] == [True] * 3 + [False] * 2
     rows = [line.split()[0] for line in winners_report(winners).splitlines() if line[:1].isdigit()]
     assert rows == ["4096x4096", "513-768", "769-896", "897-1024"]
-    assert run_on(FakeBench(stepped_cost), db, [1024])[0].statuses.total() == 0
+    assert run_on(FakeBackend(stepped_cost), db, [1024])[0].statuses.total() == 0
 
 
 def test_a_bucket_whose_leader_holds_stays_whole(db):
-    assert {bucket_of(winner) for winner in run_on(FakeBench(), db, [1024])[1]} == {Bucket(513, 1024)}
+    assert {bucket_of(winner) for winner in run_on(FakeBackend(), db, [1024])[1]} == {Bucket(513, 1024)}
 
 
 def test_stored_halves_are_retuned_even_if_the_leader_now_holds(db):
-    run_on(FakeBench(stepped_cost), db, [1024])
-    _, winners = run_on(FakeBench(triton="3.7.0"), db, [1024])
+    run_on(FakeBackend(stepped_cost), db, [1024])
+    _, winners = run_on(FakeBackend(triton="3.7.0"), db, [1024])
     assert {winner.provenance.triton for winner in winners} == {"3.7.0"}
 
 
@@ -121,12 +123,12 @@ def test_a_longer_search_killed_between_the_halves_is_finished_later(db):
             raise KeyboardInterrupt
         return stepped_cost(config, m, mode)
 
-    run_on(FakeBench(stepped_cost), db, [1024], trials=12)
+    run_on(FakeBackend(stepped_cost), db, [1024], trials=12)
     with pytest.raises(KeyboardInterrupt):
-        run_on(FakeBench(cost), db, [1024], trials=60)
-    bench = FakeBench(stepped_cost)
-    assert run_on(bench, db, [1024], trials=60)[0].tuned == 1
-    assert {m for _, m, _ in bench.measured} == {768}
+        run_on(FakeBackend(cost), db, [1024], trials=60)
+    backend = FakeBackend(stepped_cost)
+    assert run_on(backend, db, [1024], trials=60)[0].tuned == 1
+    assert {m for _, m, _ in backend.measured} == {768}
 
 
 def test_the_finals_have_other_tiles_than_the_leader_s():

@@ -11,20 +11,20 @@ from pathlib import Path
 import pytest
 
 from autotune import AutotuneError
-from autotune._buckets import buckets
-from autotune._records import config_of
-from autotune.tuner import gpu_bench
+from autotune._resolve.buckets import buckets
+from autotune._resolve.records import config_of
+from autotune.tuner.backends import local
+from autotune.tuner.backends.compile_pool import CompilePool
 from autotune.tuner.budget import Clock
-from autotune.tuner.cell import Cell, CellTuner
-from autotune.tuner.compile_pool import CompilePool
-from autotune.tuner.ledger import Ledger
-from autotune.tuner.worker import Worker
+from autotune.tuner.history import TuningHistory
+from autotune.tuner.task import TaskTuner, TuningTask
+from autotune.tuner.worker.process import Worker
 from autotune_db.store import Store
 from autotune_kernels.config import BF16, Config
-from autotune_kernels.default import default_fp8
 from autotune_kernels.device import SHORT_NAMES
 from autotune_kernels.legality import search_space
-from fake_bench import PROBLEM, FakeBench, run_on
+from autotune_kernels.operations.dense import default_fp8
+from fake_backend import PROBLEM, FakeBackend, run_on
 from faulty_workers import DIES, HANGS, RAISES, SOUND
 
 H100 = SHORT_NAMES["h100"]
@@ -32,21 +32,21 @@ CONFIGS = {fault: Config.of("tiled", stages=fault) for fault in (DIES, HANGS, RA
 
 
 @pytest.fixture
-def bench(monkeypatch):
-    monkeypatch.setattr(gpu_bench.GpuBench, "compiler", "faulty_workers:SoundCompiler")
-    with closing(gpu_bench.GpuBench("faulty_workers:Stopwatch", timeout_s=2)) as bench:
-        yield bench
+def backend(monkeypatch):
+    monkeypatch.setattr(local.LocalBackend, "compiler", "faulty_workers:SoundCompiler")
+    with closing(local.LocalBackend("faulty_workers:BenchmarkWorker", timeout_s=2)) as backend:
+        yield backend
 
 
-def test_a_config_that_dies_hangs_or_faults_is_recorded_and_the_next_one_runs(bench):
-    outcomes = dict(bench.measure(PROBLEM, 1, list(CONFIGS.values())))
+def test_a_config_that_dies_hangs_or_faults_is_recorded_and_the_next_one_runs(backend):
+    outcomes = dict(backend.measure(PROBLEM, 1, list(CONFIGS.values())))
     assert [outcomes[config].status for config in CONFIGS.values()] == ["crashed", "timeout", "crashed", "ok"]
     assert "last words" in outcomes[CONFIGS[DIES]].detail
     assert "illegal memory access" in outcomes[CONFIGS[RAISES]].detail
 
 
-def test_a_race_blames_only_the_config_that_took_it_down(bench):
-    outcomes = bench.race(PROBLEM, 1, "graph", [BF16, CONFIGS[DIES], CONFIGS[SOUND]])
+def test_a_race_blames_only_the_config_that_took_it_down(backend):
+    outcomes = backend.compare(PROBLEM, 1, "graph", [BF16, CONFIGS[DIES], CONFIGS[SOUND]])
     assert {config: outcome.status for config, outcome in outcomes.items()} == {
         BF16: "ok",
         CONFIGS[DIES]: "crashed",
@@ -69,7 +69,7 @@ def test_the_real_compiler_fills_the_cache_and_explains_a_failure(tmp_path, monk
 
 
 def test_closing_ends_a_call_in_progress_and_leaves_no_process():
-    worker = Worker("faulty_workers:Stopwatch")
+    worker = Worker("faulty_workers:BenchmarkWorker")
     pid = worker.call("pid", timeout_s=60)
     with ThreadPoolExecutor(1) as thread:
         call = thread.submit(worker.call, "time", PROBLEM, 1, "graph", [CONFIGS[HANGS]], 1, timeout_s=600)
@@ -89,9 +89,9 @@ def is_running(pid):
 
 def test_a_worker_dies_with_a_killed_parent():
     program = """
-from autotune.tuner.worker import Worker
+from autotune.tuner.worker.process import Worker
 from autotune_kernels.config import Config
-worker = Worker("faulty_workers:Stopwatch")
+worker = Worker("faulty_workers:BenchmarkWorker")
 print(worker.call("pid", timeout_s=60), flush=True)
 worker.call("time", None, 1, "graph", [Config.of("tiled", stages=5)], 1, timeout_s=600)
 """
@@ -118,22 +118,24 @@ def test_an_unusable_compile_cache_ends_the_run_and_blames_no_config(db, tmp_pat
     (tmp_path / "file").touch()
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "file" / "cache"))
     with (
-        closing(gpu_bench.GpuBench("faulty_workers:Stopwatch")) as bench,
+        closing(local.LocalBackend("faulty_workers:BenchmarkWorker")) as backend,
         pytest.raises(AutotuneError, match=r"Not a directory.*TRITON_CACHE_DIR"),
     ):
-        run_on(bench, db, [1], trials=1)
-    assert run_on(FakeBench(), db, [1], trials=1)[0].statuses == {"ok": 1}
+        run_on(backend, db, [1], trials=1)
+    assert run_on(FakeBackend(), db, [1], trials=1)[0].statuses == {"ok": 1}
 
 
 def test_a_budget_decides_among_what_it_has_and_leaves_a_slow_compile(db, monkeypatch):
-    monkeypatch.setattr(gpu_bench.GpuBench, "compiler", "faulty_workers:Compiler")
+    monkeypatch.setattr(local.LocalBackend, "compiler", "faulty_workers:Compiler")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(3))
     default = default_fp8(PROBLEM, 1, H100)
     space = [default, next(c for c in search_space(PROBLEM, 1, H100) if c.params.get("stages") == HANGS)]
-    with closing(gpu_bench.GpuBench("faulty_workers:Stopwatch")) as bench, Store(db) as store:
-        bench.space = lambda *_: space
+    with closing(local.LocalBackend("faulty_workers:BenchmarkWorker")) as backend, Store(db) as store:
+        backend.space = lambda *_: space
         outcomes = []
         clock = Clock(100, now=lambda: 95 * len(outcomes))
-        CellTuner(bench, Ledger(store, bench), clock, outcomes.append).tune(Cell(PROBLEM, *buckets([1])), 2)
+        TaskTuner(backend, TuningHistory(store, backend), clock, outcomes.append).tune(
+            TuningTask(PROBLEM, *buckets([1])), 2
+        )
         assert [outcome.status for outcome in outcomes] == ["ok"]
         assert {config_of(winner.fp8) for winner in store.winners()} == {default}

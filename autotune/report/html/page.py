@@ -10,7 +10,7 @@ from importlib.metadata import version
 import jinja2
 from markupsafe import Markup
 
-from autotune._records import bucket_of, config_of, is_stale, source_of
+from autotune._resolve.records import bucket_of, config_of, is_stale, source_of
 from autotune._sizes import memory_size
 from autotune.report import coverage
 from autotune.report.html import charts, speed_map, units, verdict

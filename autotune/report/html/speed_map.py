@@ -11,8 +11,8 @@ from matplotlib.colors import LinearSegmentedColormap, to_hex
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
-from autotune._buckets import buckets
-from autotune._records import is_stale
+from autotune._resolve.buckets import buckets
+from autotune._resolve.records import is_stale
 from autotune.report.coverage import Span, gain
 from autotune.report.html import svg
 from autotune.report.html.study import Point, Study

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from autotune._buckets import EDGES
-from autotune._records import bucket_of, source_of
+from autotune._resolve.buckets import EDGES
+from autotune._resolve.records import bucket_of, source_of
 from autotune.models.workload import Shape
 from autotune.report.coverage import Coverage, Setting, Span, time_us, winner_at, winners_in
 from autotune.report.html.hardware import PEAKS

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from statistics import geometric_mean
 from typing import Literal, NamedTuple
 
-from autotune._buckets import EDGES, Bucket
-from autotune._records import is_stale, source_of
+from autotune._resolve.buckets import EDGES, Bucket
+from autotune._resolve.records import is_stale, source_of
 from autotune.models.workload import Shape
 from autotune.report.coverage import gaps, winners_in
 from autotune.report.html.study import Point, Study

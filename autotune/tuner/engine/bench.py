@@ -6,11 +6,11 @@ import math
 from concurrent.futures import Future
 
 from autotune._errors import AutotuneError
-from autotune.engines.families import engine_space
-from autotune.engines.installed import Installed
-from autotune.tuner.bench import Outcome
-from autotune.tuner.gpu_bench import NO_GPU, GpuBench
-from autotune.tuner.worker import WorkerLost
+from autotune.engines.tables.families import engine_space
+from autotune.engines.tables.installed import Installed
+from autotune.tuner.backends.base import Outcome
+from autotune.tuner.backends.local import NO_GPU, LocalBackend
+from autotune.tuner.worker.process import WorkerLost
 from autotune_db.records import Mode
 from autotune_kernels.config import Config
 from autotune_kernels.problem import Problem
@@ -29,10 +29,10 @@ def compile_key(problem: Problem, m: int, config: Config) -> object:
     return config, k, n == 1, math.gcd(n, 16), m == 1, m % 16 == 0, huge, m * n if split > 1 else None
 
 
-class EngineBench(GpuBench):
+class EngineBench(LocalBackend):
     # A table has one row for graphs and eager calls alike, and decoding runs in graphs.
     modes: tuple[Mode, ...] = ("graph",)
-    lanes = 5
+    concurrency = 5
     compiler = "autotune.tuner.engine.compiler:EngineCompiler"
 
     def __init__(

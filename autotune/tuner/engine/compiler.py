@@ -6,11 +6,11 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from autotune.engines.families import ENGINE_FAMILIES
-from autotune.engines.installed import installed
-from autotune.engines.kernel import EngineKernel, meta_operands
-from autotune.tuner.bench import Outcome
-from autotune.tuner.compiler import Compiler, failure_of
+from autotune.engines.tables.families import ENGINE_FAMILIES
+from autotune.engines.tables.installed import installed
+from autotune.engines.tables.kernel import EngineKernel, meta_operands
+from autotune.tuner.backends.base import Outcome
+from autotune.tuner.worker.compiler import Compiler, failure_of
 from autotune_kernels.config import Config
 from autotune_kernels.device import Device
 from autotune_kernels.problem import Problem

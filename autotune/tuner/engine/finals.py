@@ -10,9 +10,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import geometric_mean
 
-from autotune.tuner.bench import Bench, times
-from autotune.tuner.cell import Cell
-from autotune.tuner.finals import MARGIN, Verdict, race_across
+from autotune.tuner.backends.base import BenchmarkBackend, times
+from autotune.tuner.selection import MARGIN, TuningResult, race_across
+from autotune.tuner.task import TuningTask
 from autotune_kernels.config import Config
 
 # A row within this of the engine's own is level with it.
@@ -20,7 +20,7 @@ _LEVEL = 1.01
 
 
 @dataclass(frozen=True)
-class EngineVerdict(Verdict):
+class EngineVerdict(TuningResult):
     falls_behind: bool = False
 
     @property
@@ -29,26 +29,26 @@ class EngineVerdict(Verdict):
         return self.falls_behind
 
 
-def race_points(cell: Cell) -> list[int]:
+def race_points(task: TuningTask) -> list[int]:
     """The top, the other ends, and even steps between: time jumps where tiles spill into another wave."""
-    bucket = cell.bucket
+    bucket = task.bucket
     step = max(bucket.m // 16, 8)
     return [bucket.m, *range(bucket.m - step, bucket.m_min, -step), *bucket.other_ends]
 
 
 def decide_row(
-    bench: Bench,
-    cell: Cell,
+    backend: BenchmarkBackend,
+    task: TuningTask,
     field: Sequence[Config],
     default: Config,
     present: Callable[[int], Config],
     incumbent: Config | None,
 ) -> EngineVerdict:
     """`present(m)` is what the engine runs today at this M."""
-    points = race_points(cell)
+    points = race_points(task)
     today = {m: present(m) for m in points}
     settled = [*today.values(), *filter(None, [incumbent])]
-    races, running = race_across(bench, cell.problem, points, "graph", default, [*field, *settled])
+    races, running = race_across(backend, task.problem, points, "graph", default, [*field, *settled])
     ends = {race.m: times(race.outcomes) for race in races}
 
     def lag(config: Config) -> float:

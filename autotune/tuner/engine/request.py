@@ -5,8 +5,8 @@ from __future__ import annotations
 import warnings
 
 from autotune._errors import AutotuneWarning, InputError
-from autotune.engines.families import family_for
-from autotune.engines.installed import TESTED_VERSIONS, Installed, installed
+from autotune.engines.tables.families import family_for
+from autotune.engines.tables.installed import TESTED_VERSIONS, Installed, installed
 from autotune.models.workload import Workload
 
 

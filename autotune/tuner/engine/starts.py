@@ -6,14 +6,14 @@ results and every GPU's search can use them.
 
 from __future__ import annotations
 
-from autotune._buckets import buckets, standard_bucket
-from autotune._records import config_of
-from autotune.engines.families import EngineFamily
-from autotune.engines.nearest import reaches
-from autotune.engines.reading import FoundTable
+from autotune._resolve.buckets import buckets, standard_bucket
+from autotune._resolve.records import config_of
+from autotune.engines.formats import reaches
+from autotune.engines.tables.families import EngineFamily
+from autotune.engines.tables.importing import FoundTable
 from autotune.engines.winners import engine_layer
-from autotune.tuner.bench import Outcome
-from autotune.tuner.gpu_bench import now
+from autotune.tuner.backends.base import Outcome
+from autotune.tuner.backends.local import now
 from autotune_db.records import Gpu, Measurement, Provenance
 from autotune_db.store import Store
 from autotune_kernels.config import Config

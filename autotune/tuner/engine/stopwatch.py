@@ -9,15 +9,15 @@ from functools import cache
 
 import torch
 
-from autotune.engines.families import ENGINE_FAMILIES
-from autotune.engines.installed import installed
-from autotune.engines.kernel import EngineKernel, Operand, input_operand, meta_operands, weight_operand
-from autotune.tuner.check import Expected
-from autotune.tuner.stopwatch import Stopwatch, random_rows
-from autotune.tuner.timing import Call, Timer
-from autotune.tuner.worker import describe
+from autotune.engines.tables.families import ENGINE_FAMILIES
+from autotune.engines.tables.installed import installed
+from autotune.engines.tables.kernel import EngineKernel, Operand, input_operand, meta_operands, weight_operand
+from autotune.tuner.worker.benchmark import BenchmarkWorker, random_rows
+from autotune.tuner.worker.process import describe
+from autotune.tuner.worker.timing import Call, Timer
 from autotune_kernels.config import Config
 from autotune_kernels.device import Device
+from autotune_kernels.operations.dense_check import Expected
 from autotune_kernels.problem import Problem
 from autotune_kernels.reference import quantize_input, quantize_weight
 
@@ -60,7 +60,7 @@ class _EngineLayer:
         return self._inputs[m]
 
 
-class EngineStopwatch(Stopwatch):
+class EngineStopwatch(BenchmarkWorker):
     make_layer = _EngineLayer
 
     def rehearse(self, name: str, device: Device) -> None:

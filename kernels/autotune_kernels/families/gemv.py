@@ -6,11 +6,11 @@ from typing import ClassVar
 
 from autotune_kernels.config import Params
 from autotune_kernels.device import Device
-from autotune_kernels.families.spec import Family, covering
+from autotune_kernels.families.spec import DenseFamily, covering
 from autotune_kernels.problem import Problem, Scaling, cdiv
 
 
-class Gemv(Family):
+class Gemv(DenseFamily):
     name = "gemv"
     parameters: ClassVar = {
         "block_n": (1, 2, 4, 8, 16),

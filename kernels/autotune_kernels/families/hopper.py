@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from autotune_kernels.config import Params
 from autotune_kernels.device import Device
-from autotune_kernels.families import ring
+from autotune_kernels.families import pipeline
 from autotune_kernels.problem import Problem
 
 
@@ -14,9 +14,9 @@ def sums_per_thread(p: Params) -> int:
     return p["block_m"] * p["block_n"] * p["fold"] ** 2 // (32 * p["warps"])
 
 
-class Hopper(ring.RingFamily):
+class Hopper(pipeline.PipelineFamily):
     name = "hopper"
-    parameters: ClassVar = ring.PARAMETERS | {"warps": (4, 8)}
+    parameters: ClassVar = pipeline.PARAMETERS | {"warps": (4, 8)}
 
     def why_illegal(self, p: Params, problem: Problem, device: Device) -> str | None:
         if problem.precise:
@@ -31,14 +31,14 @@ class Hopper(ring.RingFamily):
 
     def suits(self, p: Params, problem: Problem, m: int, device: Device) -> bool:
         # A second team needs a second tile to work on.
-        busy = p["teams"] == 1 or ring.tiles(p, problem, m) > device.sm_count
+        busy = p["teams"] == 1 or pipeline.tiles(p, problem, m) > device.sm_count
         return busy and super().suits(p, problem, m, device)
 
     def seeds(self, problem: Problem, m: int, device: Device) -> list[Params]:
         return [
             self.deepest(p | {"teams": 1, "warps": 8 if p["block_n"] > 128 else 4}, problem, m, device)
-            for p in ring.seeds(problem, m, device, largest=(128, 256))
+            for p in pipeline.seeds(problem, m, device, largest=(128, 256))
         ]
 
     def smem_bytes(self, p: Params, problem: Problem, device: Device) -> int:
-        return ring.smem_bytes(p, store_rows=p["block_m"])
+        return pipeline.smem_bytes(p, store_rows=p["block_m"])

@@ -6,11 +6,11 @@ from typing import ClassVar
 
 from autotune_kernels.config import Params
 from autotune_kernels.device import Device
-from autotune_kernels.families.spec import Family
+from autotune_kernels.families.spec import DenseFamily
 from autotune_kernels.problem import Problem, Scaling
 
 
-class ScaledMm(Family):
+class ScaledMm(DenseFamily):
     name = "scaled_mm"
     parameters: ClassVar = {"per_tensor": (0, 1), "pdl": (0, 1)}
 
@@ -20,9 +20,6 @@ class ScaledMm(Family):
         if p["per_tensor"] and problem.recipe != "tensorwise":
             return "one scale for all tokens is coarser than this recipe allows"
         return "torch needs N to be a multiple of 16" if problem.n % 16 else None
-
-    def suits(self, p: Params, problem: Problem, m: int, device: Device) -> bool:
-        return True
 
     def guess(self, problem: Problem, m: int, device: Device) -> Params:
         return Params(per_tensor=int(problem.static), pdl=int(device.has_dependent_launch))

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import ClassVar
+from collections.abc import Hashable, Mapping
+from typing import ClassVar, Generic, TypeVar
 
 from autotune_kernels.config import Params
 from autotune_kernels.device import Device
 from autotune_kernels.problem import Problem, Scaling, next_power_of_2
 
+P = TypeVar("P", contravariant=True)
 
-class Family(ABC):
+
+class Family(ABC, Generic[P]):
+    """One kernel of an operation, and the parameters that it can be tuned over."""
+
     name: ClassVar[str]
-    """Also the name of its file in `autotune_kernels.gpu`."""
+    """Stored with every result, as the parameters' names are, so it must never change."""
 
     parameters: ClassVar[Mapping[str, tuple[int, ...]]]
     """Each parameter's values, in an order that makes neighbours behave alike. The search varies the first
@@ -25,29 +29,58 @@ class Family(ABC):
     portable: ClassVar[bool] = True
     """False if it rests on an experimental part of Triton, which a new release may break."""
 
+    only_listed_values: ClassVar[bool] = True
+    """False if a value that the search never tries can be legal too, as in a row of someone's table."""
+
     @abstractmethod
-    def why_illegal(self, p: Params, problem: Problem, device: Device) -> str | None:
+    def why_illegal(self, p: Params, problem: P, device: Device) -> str | None:
         """Why these parameters cannot run. Those that can are right for every M."""
 
-    @abstractmethod
-    def suits(self, p: Params, problem: Problem, m: int, device: Device) -> bool:
+    def suits(self, p: Params, problem: P, m: int, device: Device) -> bool:
         """Whether legal parameters are worth the search's time at this M."""
+        return True
 
     @abstractmethod
-    def guess(self, problem: Problem, m: int, device: Device) -> Params:
-        """Where the search starts, and what runs untuned."""
+    def guess(self, problem: P, m: int, device: Device) -> Params:
+        """Where the search starts."""
 
-    def seeds(self, problem: Problem, m: int, device: Device) -> list[Params]:
-        """The guess, and any rivals to it that single steps from it would not reach."""
+    def seeds(self, problem: P, m: int, device: Device) -> list[Params]:
+        """The guess, and any other good starts that single steps from it would not reach."""
         return [self.guess(problem, m, device)]
 
-    def smem_bytes(self, p: Params, problem: Problem, device: Device) -> int:
+    def smem_bytes(self, p: Params, problem: P, device: Device) -> int:
         """At least the shared memory that the compiled kernel asks for."""
         return 0
+
+    def variant(self, p: Params, problem: P) -> Hashable:
+        """Tells apart groups of configs that behave so differently that each is searched on its own."""
+        return None
+
+    @abstractmethod
+    def source_hash(self) -> str:
+        """Changes when the compiled code may, so that times which were stored before are seen to be stale."""
+
+
+class DenseFamily(Family[Problem]):
+    """A kernel for the dense linear layer."""
+
+    @property
+    def plan(self) -> str:
+        """The class that launches the kernel, as `module:Class`. It is imported only to compile or run."""
+        return f"autotune_kernels.gpu.{self.name}:Plan"
 
     def input_scaling(self, p: Params, problem: Problem) -> Scaling | None:
         """None if the kernel reads 16-bit activations, and so needs one launch instead of two."""
         return problem.scaling
+
+    def variant(self, p: Params, problem: Problem) -> Hashable:
+        """The host pays for each launch, so configs with no quantizer are a variant of their own."""
+        return self.input_scaling(p, problem) is None
+
+    def source_hash(self) -> str:
+        from autotune_kernels.fingerprint import kernel_hash
+
+        return kernel_hash(self.name)
 
 
 def covering(size: int, smallest: int, largest: int) -> int:

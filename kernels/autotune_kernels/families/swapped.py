@@ -6,11 +6,11 @@ from typing import ClassVar
 
 from autotune_kernels.config import Params
 from autotune_kernels.device import Device
-from autotune_kernels.families.spec import Family, covering
+from autotune_kernels.families.spec import DenseFamily, covering
 from autotune_kernels.problem import GROUP, Problem, Scaling, cdiv
 
 
-class Swapped(Family):
+class Swapped(DenseFamily):
     name = "swapped"
     parameters: ClassVar = {
         "block_m": (4, 8, 16, 32, 64, 128),

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from autotune_kernels.config import Params
 from autotune_kernels.device import Device
-from autotune_kernels.families.spec import Family, covering
+from autotune_kernels.families.spec import DenseFamily, covering
 from autotune_kernels.problem import GROUP, Problem, cdiv
 
 
@@ -34,7 +34,7 @@ def _guess_tile(problem: Problem, m: int, device: Device) -> tuple[int, int]:
     return 64, 32
 
 
-class Tiled(Family):
+class Tiled(DenseFamily):
     name = "tiled"
     parameters: ClassVar = {
         "block_m": (64, 128, 256),

@@ -6,8 +6,7 @@ import triton.language as tl
 
 from autotune_kernels.config import Params
 from autotune_kernels.device import Device
-from autotune_kernels.gpu.launcher import Launcher
-from autotune_kernels.gpu.pieces import (
+from autotune_kernels.gpu.common import (
     AT_END,
     AT_START,
     GROUP,
@@ -17,6 +16,7 @@ from autotune_kernels.gpu.pieces import (
     scale_and_shift,
     store_tile,
 )
+from autotune_kernels.gpu.launcher import Launcher
 from autotune_kernels.problem import Problem, cdiv
 from autotune_kernels.reference import Quantized, Weight
 

@@ -11,13 +11,13 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup
 from autotune_kernels.config import Params
 from autotune_kernels.device import Device
 from autotune_kernels.families.hopper import sums_per_thread
+from autotune_kernels.gpu.common import AT_START, STAGGERED, await_previous_kernel, release_next_kernel
 from autotune_kernels.gpu.launcher import Launcher
-from autotune_kernels.gpu.pieces import AT_START, STAGGERED, await_previous_kernel, release_next_kernel
-from autotune_kernels.gpu.ring import (
+from autotune_kernels.gpu.pipeline import (
     ALL_REGISTERS,
     LOADER_REGISTERS,
     TEAM_REGISTERS,
-    RingPlan,
+    PipelinePlan,
     advance,
     drain,
     load_tiles,
@@ -186,7 +186,7 @@ def _registers(p: Params) -> int:
     return 160 if sums > 64 else 104 if sums > 32 else 80
 
 
-class Plan(RingPlan):
+class Plan(PipelinePlan):
     def __init__(self, p: Params, problem: Problem, device: Device) -> None:
         super().__init__(p, problem, device, p["block_m"])
         self.launch = Launcher(

@@ -14,13 +14,13 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup
 from autotune_kernels.config import Params
 from autotune_kernels.device import Device
 from autotune_kernels.families.hopper_precise import sums_per_thread
+from autotune_kernels.gpu.common import AT_START, GROUP, STAGGERED, await_previous_kernel, release_next_kernel
 from autotune_kernels.gpu.launcher import Launcher
-from autotune_kernels.gpu.pieces import AT_START, GROUP, STAGGERED, await_previous_kernel, release_next_kernel
-from autotune_kernels.gpu.ring import (
+from autotune_kernels.gpu.pipeline import (
     ALL_REGISTERS,
     LOADER_REGISTERS,
     TEAM_REGISTERS,
-    RingPlan,
+    PipelinePlan,
     advance,
     drain,
     load_tiles,
@@ -267,7 +267,7 @@ def _registers(p: Params) -> int:
     return ALL_REGISTERS if p["teams"] == 2 else 144 if sums_per_thread(p) > 96 else 104
 
 
-class Plan(RingPlan):
+class Plan(PipelinePlan):
     def __init__(self, p: Params, problem: Problem, device: Device) -> None:
         super().__init__(p, problem, device, SLAB.value)
         self.launch = Launcher(

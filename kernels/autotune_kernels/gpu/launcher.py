@@ -6,8 +6,8 @@ from typing import Any
 
 import triton
 
+from autotune_kernels.launch_log import note_launch
 from autotune_kernels.problem import cdiv
-from autotune_kernels.tape import note_launch
 
 
 def persistent_programs(tiles: int, sm_count: int) -> int:

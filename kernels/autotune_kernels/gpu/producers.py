@@ -4,8 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
+from autotune_kernels.gpu.common import start_producer
 from autotune_kernels.gpu.launcher import Launcher
-from autotune_kernels.gpu.pieces import start_producer
 from autotune_kernels.gpu.quantize import Blocks, store_quantized
 from autotune_kernels.problem import Scaling
 from autotune_kernels.reference import Quantized

@@ -8,11 +8,11 @@ import triton.language as tl
 
 from autotune_kernels import reference
 from autotune_kernels.families.spec import covering
+from autotune_kernels.gpu.common import FP8_MAX, GROUP, start_producer
 from autotune_kernels.gpu.launcher import Launcher
-from autotune_kernels.gpu.pieces import FP8_MAX, GROUP, start_producer
+from autotune_kernels.launch_log import scratch
 from autotune_kernels.problem import Scaling, cdiv, next_power_of_2, pad_k
 from autotune_kernels.reference import Quantized
-from autotune_kernels.tape import scratch
 
 MIN_AMAX = tl.constexpr(reference.MIN_AMAX)
 

@@ -6,8 +6,8 @@ import triton.language as tl
 
 from autotune_kernels.config import Params
 from autotune_kernels.device import Device
+from autotune_kernels.gpu.common import FP8_MAX, await_previous_kernel, release_next_kernel
 from autotune_kernels.gpu.launcher import Launcher
-from autotune_kernels.gpu.pieces import FP8_MAX, await_previous_kernel, release_next_kernel
 from autotune_kernels.gpu.quantize import MIN_AMAX, Quantizer
 from autotune_kernels.problem import Problem
 from autotune_kernels.reference import Quantized, Weight

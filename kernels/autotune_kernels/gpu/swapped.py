@@ -8,8 +8,7 @@ import triton.language as tl
 
 from autotune_kernels.config import Params
 from autotune_kernels.device import Device
-from autotune_kernels.gpu.launcher import Launcher
-from autotune_kernels.gpu.pieces import (
+from autotune_kernels.gpu.common import (
     GROUP,
     await_previous_kernel,
     prefetch_to_l2,
@@ -18,10 +17,11 @@ from autotune_kernels.gpu.pieces import (
     scale_and_shift,
     store_tile,
 )
+from autotune_kernels.gpu.launcher import Launcher
 from autotune_kernels.gpu.quantize import Quantizer
+from autotune_kernels.launch_log import scratch
 from autotune_kernels.problem import Problem, cdiv
 from autotune_kernels.reference import Quantized, Weight
-from autotune_kernels.tape import scratch
 
 
 @triton.jit

@@ -7,8 +7,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from autotune_kernels.config import Params
 from autotune_kernels.device import Device
-from autotune_kernels.gpu.launcher import Launcher, persistent_programs
-from autotune_kernels.gpu.pieces import (
+from autotune_kernels.gpu.common import (
     GROUP,
     await_previous_kernel,
     locate_tile,
@@ -16,6 +15,7 @@ from autotune_kernels.gpu.pieces import (
     scale_and_shift,
     store_tile,
 )
+from autotune_kernels.gpu.launcher import Launcher, persistent_programs
 from autotune_kernels.gpu.quantize import Quantizer
 from autotune_kernels.problem import Problem, cdiv
 from autotune_kernels.reference import Quantized, Weight

@@ -1,0 +1,1 @@
+"""Finds the winner that serves each M. It loads no torch, Triton, Optuna, SQLAlchemy or click."""

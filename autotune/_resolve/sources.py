@@ -1,0 +1,135 @@
+"""The winners and settings that lookup answers from, read once."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import TypeVar, TypeVarTuple
+
+from autotune._errors import AutotuneError, AutotuneWarning, InputError
+from autotune._resolve.records import as_device, as_gpu, as_layer, best_first
+from autotune._resolve.shipped import ShippedCatalog
+from autotune_db.catalog import Catalog, ListCatalog
+from autotune_db.location import database_location, is_address
+from autotune_db.reader import database_catalog
+from autotune_db.records import Gpu, StorageError, Winner
+from autotune_db.server import Server
+from autotune_db.table import table_catalog
+from autotune_kernels.device import SHORT_NAMES, Device
+from autotune_kernels.problem import Problem
+
+T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
+
+_stand_ins: list[Catalog] = []
+
+
+def _flag(name: str) -> bool:
+    return os.environ.get(name, "").strip().lower() not in ("", "0", "false", "no", "off")
+
+
+def find_device(name: str, stored: Iterable[Gpu]) -> Device | None:
+    """The GPU with this short or full name, in any letter case."""
+    wanted = name.strip().casefold()
+    if wanted in SHORT_NAMES:
+        return SHORT_NAMES[wanted]
+    known = {*SHORT_NAMES.values(), *map(as_device, stored)}
+    found = sorted((device for device in known if device.name.casefold() == wanted), key=lambda d: d.sm_count)
+    if len(found) > 1:
+        counts = " and ".join(str(device.sm_count) for device in found)
+        raise InputError(f"{name!r} is ambiguous: there are GPUs of that name with {counts} SMs")
+    return found[0] if found else None
+
+
+class Sources:
+    def __init__(self) -> None:
+        self.disabled = _flag("AUTOTUNE_DISABLE")
+        self.strict = _flag("AUTOTUNE_STRICT")
+        self._complaints: set[str] = set()
+        self._catalogs: list[Catalog] = []
+        if not self.disabled:
+            own = self._tolerate(_read_table), self._tolerate(self._read_database)
+            self._catalogs = [*filter(None, own), ShippedCatalog(self._fault)]
+
+    def winners(self, problem: Problem, device: Device, mode: str) -> list[Winner]:
+        """Best first. The table comes before the database."""
+        gpu, layer = as_gpu(device), as_layer(problem)
+        found = (self._tolerate(catalog.winners, gpu, layer) or () for catalog in self._catalogs)
+        return [winner for winner in best_first(found) if winner.mode == mode]
+
+    def device_named(self, name: str) -> Device | None:
+        # A generator, because a short name is known without a search through every source.
+        stored = (gpu for catalog in self._catalogs for gpu in self._tolerate(catalog.gpus) or ())
+        device = find_device(name, stored)
+        if device is None and not self.disabled:
+            self.complain(
+                f"nothing is known of a GPU named {name!r}; the short names are {', '.join(SHORT_NAMES)}"
+            )
+        return device
+
+    def complain(self, message: str) -> None:
+        """An error in strict mode; otherwise a warning, given once."""
+        if self.strict:
+            raise AutotuneError(f"AUTOTUNE_STRICT is set, and {message}")
+        self._warn(message)
+
+    def _warn(self, message: str) -> None:
+        if message not in self._complaints:
+            self._complaints.add(message)
+            warnings.warn(f"{message}; going on without it", AutotuneWarning, stacklevel=3)
+
+    def _tolerate(self, read: Callable[[*Ts], T], *arguments: *Ts) -> T | None:
+        try:
+            return read(*arguments)
+        except StorageError as error:
+            self._fault(error)
+            return None
+
+    def _fault(self, error: StorageError) -> None:
+        self.complain(str(error).rstrip("."))
+
+    def _read_database(self) -> Catalog | None:
+        if _stand_ins:
+            return _stand_ins[-1]
+        location = database_location()
+        if isinstance(location, Server):
+            # With a table, a machine that both tunes and serves is set up as it should be.
+            tell = self._warn if os.environ.get("AUTOTUNE_TABLE") else self.complain
+            tell(
+                "servers read a table that `autotune export` wrote and AUTOTUNE_TABLE names, "
+                f"never the network, and AUTOTUNE_DB is {location}"
+            )
+            return None
+        try:
+            return database_catalog(location)
+        except FileNotFoundError:
+            if os.environ.get("AUTOTUNE_DB"):
+                raise StorageError(f"the database {location} does not exist") from None
+            return None  # nobody has tuned anything yet, which is no fault
+
+
+def _read_table() -> Catalog | None:
+    named = os.environ.get("AUTOTUNE_TABLE", "")
+    if is_address(named):
+        raise StorageError("AUTOTUNE_TABLE must name a file that `autotune export` wrote, not a URL")
+    # Unlike Path's method, this does not raise for an unknown user, which leaves a file that is missing.
+    return table_catalog(Path(os.path.expanduser(named))) if named else None  # noqa: PTH111
+
+
+@contextmanager
+def in_place_of_the_database(winners: Iterable[Winner]) -> Iterator[None]:
+    """For a command that has fetched a server's winners, which lookup never does. Reload on both sides."""
+    _stand_ins.append(ListCatalog(winners))
+    try:
+        yield
+    finally:
+        _stand_ins.pop()
+
+
+@cache
+def sources() -> Sources:
+    return Sources()

@@ -1,0 +1,1 @@
+"""Tunes the engines' own Triton kernels, and reads and writes their tables."""

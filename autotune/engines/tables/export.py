@@ -1,0 +1,141 @@
+"""Turns stored winners into an engine's tables, each written beside a record of its origin."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from autotune._errors import AutotuneError, InputError
+from autotune._resolve.buckets import Bucket
+from autotune._resolve.records import as_device, best_first, bucket_of, config_of
+from autotune.engines.formats import USUAL_BLOCK, Row, TableName
+from autotune.engines.tables.families import EngineFamily
+from autotune.engines.winners import family_of
+from autotune_db.atomic import replace_file
+from autotune_db.entries import to_entry
+from autotune_db.records import Winner
+from autotune_kernels.problem import Problem
+
+# The audit allows a row to serve an M this many times its key. A bucket from someone's file may be wider.
+_WIDEST_STEP = 4
+
+
+@dataclass(frozen=True)
+class Table:
+    name: TableName
+    rows: dict[int, Row | None]
+    untuned: tuple[Bucket, ...]
+    """The ranges of M that no winner covers, which get the engine's default."""
+    winners: tuple[Winner, ...]
+
+
+def tables_of(winners: Iterable[Winner], engine: str) -> list[Table]:
+    """One for each layer, GPU and recipe that has measured winners for this engine."""
+    groups: dict[tuple[EngineFamily, TableName], list[Winner]] = defaultdict(list)
+    for winner in winners:
+        family = family_of(winner)
+        if (
+            family
+            and family.format.engine == engine
+            and winner.mode == "graph"
+            and not winner.provenance.replayed
+        ):
+            groups[family, family.table_name(winner.layer.n, winner.layer.k, winner.gpu.name)].append(winner)
+    return [_table(family, name, found) for (family, name), found in groups.items()]
+
+
+def _table(family: EngineFamily, name: TableName, winners: Sequence[Winner]) -> Table:
+    """Each range of M gets a key at both its ends, so that no M is nearer to another range's key."""
+    if len({winner.gpu for winner in winners}) > 1:
+        raise InputError(f"several kinds of GPU are named {name.gpu}, and the engine cannot tell them apart")
+    narrowest = best_first([winners])
+    starts = sorted({1, *(w.m_min for w in winners), *(w.m_max + 1 for w in winners if w.m_max)})
+    ends: list[int | None] = [start - 1 for start in starts[1:]]
+    rows: dict[int, Row | None] = {}
+    untuned, used = [], []
+    for part in map(Bucket, starts, [*ends, None]):
+        winner = next((w for w in narrowest if bucket_of(w).covers(part.m_min)), None)
+        row = _row(family, winner) if winner else None
+        if winner is None:
+            untuned.append(part)
+        elif winner not in used:
+            used.append(winner)
+        keys = [part.m_min]
+        while row and keys[-1] * _WIDEST_STEP < part.m:
+            keys.append(keys[-1] * _WIDEST_STEP)
+        keys += filter(None, [part.m_max])
+        rows |= dict.fromkeys(keys, row or family.format.default_row(USUAL_BLOCK))
+    return Table(name, rows, tuple(untuned), tuple(used))
+
+
+def _row(family: EngineFamily, winner: Winner) -> Row | None:
+    """None where the default is to stay."""
+    pick, layer = winner.fp8, winner.layer
+    if winner.precision != "fp8" or pick is None or pick.time_us > winner.bf16_us:
+        return None
+    problem = Problem(layer.n, layer.k, family.format.recipe)
+    if reason := family.why_illegal(config_of(pick).params, problem, as_device(winner.gpu)):
+        raise InputError(
+            f"the stored row for {layer.n}x{layer.k} at M={bucket_of(winner)} is faulty: {reason}"
+        )
+    return family.row(pick.config)
+
+
+_FORMAT = "fp8-autotune-provenance"
+
+
+def provenance_path(table: Path) -> Path:
+    """A table can hold nothing but rows. Hidden, so that neither an audit nor `*` takes this for a table."""
+    return table.with_name(f".{table.stem}.provenance")
+
+
+def write_tables(folder: Path, tables: Sequence[Table]) -> list[Path]:
+    """Each file is replaced in one step. If any would replace a table that is not ours, none is written."""
+    paths = [folder / str(table.name) for table in tables]
+    try:
+        if folder.exists() and not folder.is_dir():
+            raise InputError(f"{folder} is not a folder, and an engine takes a file for each layer")
+        replaced = [_own_digest(path) for path in paths]
+        folder.mkdir(parents=True, exist_ok=True)
+        for table, path, old in zip(tables, paths, replaced, strict=True):
+            content = _json({str(m): row for m, row in table.rows.items()})
+            provenance = {
+                "format": _FORMAT,
+                "version": 1,
+                "sha256": hashlib.sha256(content).hexdigest(),
+                # Written first and naming both, so that the table is known for ours wherever we are killed.
+                "replaces_sha256": old,
+                "untuned": [str(bucket) for bucket in table.untuned],
+                "winners": [to_entry(winner) for winner in table.winners],
+            }
+            replace_file(provenance_path(path), _json(provenance))
+            replace_file(path, content)
+    except OSError as error:
+        raise AutotuneError(f"cannot write tables in {folder}: {error.strerror}") from error
+    return paths
+
+
+def _own_digest(path: Path) -> str | None:
+    """None if there is no such file."""
+    if not os.path.lexists(path):
+        return None
+    try:
+        digest = hashlib.sha256(path.read_bytes()).hexdigest()
+        provenance = json.loads(provenance_path(path).read_bytes())
+        if digest in (provenance["sha256"], provenance["replaces_sha256"]):
+            return digest
+    except (FileNotFoundError, IsADirectoryError, ValueError, LookupError, TypeError):
+        pass
+    raise InputError(
+        f"{path} was not written by autotune, or has been edited; nothing was written. "
+        "Move it away, or choose another folder"
+    )
+
+
+def _json(value: object) -> bytes:
+    return f"{json.dumps(value, indent=4)}\n".encode()

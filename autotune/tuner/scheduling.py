@@ -1,0 +1,146 @@
+"""Which tasks a run tunes, how deeply, in what order, and on which GPU."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from autotune._errors import AutotuneError
+from autotune._resolve.buckets import Bucket, buckets, standard_bucket
+from autotune.tuner.backends.base import BenchmarkBackend
+from autotune.tuner.task import BATCH, TuningTask
+from autotune_db.records import triton_minor
+from autotune_kernels.device import Device
+from autotune_kernels.problem import Problem
+
+TRIALS = 40
+# More than any cell has, so that a budget ends the search unless the space does.
+_MOST_TRIALS = TRIALS << 8
+
+Weights = Mapping[TuningTask, float]
+"""The time that the model is expected to spend in each cell, in any one unit."""
+
+
+class Job(NamedTuple):
+    task: TuningTask
+    trials: int
+
+
+def layer_weights(problem: Problem, count: int, ms: Iterable[int] | None) -> Weights:
+    """With nothing known of the traffic, each bucket is taken to serve as many tokens as any other."""
+    return {TuningTask(problem, b): count * _rough_us(problem, b.m) / b.m for b in buckets(ms)}
+
+
+def traffic_weights(problem: Problem, calls: Mapping[int, int]) -> Weights:
+    """The usual bucket of each M that ran. An M with most of its bucket's calls ends a bucket of its own."""
+    totals: Counter[Bucket] = Counter()
+    for m, count in calls.items():
+        totals[standard_bucket(m)] += count
+    exact = [m for m, count in calls.items() if 2 * count > totals[standard_bucket(m)]]
+    # In this order, the first that covers M is the narrowest, which is the one that lookup takes.
+    wanted = sorted({*totals, *(buckets(exact) if exact else ())}, key=lambda b: b.precedence)
+    weights = {TuningTask(problem, bucket): 0.0 for bucket in sorted(wanted, key=lambda bucket: bucket.m)}
+    for m, count in calls.items():
+        weights[TuningTask(problem, next(b for b in wanted if b.covers(m)))] += count * _rough_us(problem, m)
+    return weights
+
+
+def by_layer(tasks: Iterable[TuningTask], trials: int | None) -> list[Job]:
+    """The order that finishes soonest. A layer's buckets keep theirs, so that each seeds the next."""
+    # The largest first: it takes longest, and should not be left to finish alone.
+    order = sorted(tasks, key=lambda task: -task.problem.n * task.problem.k)
+    return [Job(task, trials or TRIALS) for task in order]
+
+
+def heaviest_first(weights: Weights, trials: int | None) -> list[Job]:
+    return [Job(task, trials or TRIALS) for task in sorted(weights, key=lambda task: -weights[task])]
+
+
+def deepening(weights: Weights, trials: int | None) -> list[Job]:
+    """For a run that may be stopped anywhere: one batch for every cell, then the usual search, then more."""
+    most = trials or _MOST_TRIALS
+    depths = sorted({min(depth, most) for depth in (BATCH, *(TRIALS << i for i in range(9)), most)})
+    jobs = [Job(task, depth) for depth in depths for task in weights]
+    # Past the usual search each doubling finds much less, so only a far heavier cell gets one out of turn.
+    return sorted(jobs, key=lambda job: (min(job.trials, TRIALS + 1), -weights[job.task] / job.trials**3))
+
+
+def _rough_us(problem: Problem, m: int) -> float:
+    """A launch, and the longer of reading the weight and multiplying by it on an H100. Only for ordering."""
+    return 3 + problem.n * problem.k * max(1 / 2.8e6, 2 * m / 1.2e9)
+
+
+class DevicePool:
+    """A winner holds only for the kind of GPU that timed it, so every crew does all the jobs.
+
+    Used from one thread.
+    """
+
+    def __init__(
+        self, backends: Sequence[BenchmarkBackend], jobs: Sequence[Job], in_order: bool = False
+    ) -> None:
+        """With `in_order`, no job gives way to a later one, even if its layer is being worked on."""
+        self._in_order = in_order
+        self.backends = tuple(backends)
+        self.device = backends[0].device
+        self.waiting = list(jobs)
+        self._running: dict[BenchmarkBackend, list[TuningTask]] = {backend: [] for backend in backends}
+        self._home: dict[Problem, BenchmarkBackend] = {}
+
+    @property
+    def alive(self) -> list[BenchmarkBackend]:
+        return list(self._running)
+
+    def assign(self) -> Iterator[tuple[BenchmarkBackend, Job]]:
+        """Hands out jobs, in their order, until no free lane can take one."""
+        while found := self._next():
+            backend, job = found
+            self.waiting.remove(job)
+            self._running[backend].append(job.task)
+            self._home[job.task.problem] = backend
+            yield found
+
+    def finish(self, backend: BenchmarkBackend, job: Job) -> None:
+        if backend in self._running:
+            self._running[backend].remove(job.task)
+
+    def lose(self, backend: BenchmarkBackend, job: Job) -> bool:
+        """The job is the next to be done, elsewhere. True the first time for this bench."""
+        self.waiting.insert(0, job)
+        return self._running.pop(backend, None) is not None
+
+    def drop(self, task: TuningTask) -> None:
+        self.waiting = [job for job in self.waiting if job.task != task]
+
+    def _next(self) -> tuple[BenchmarkBackend, Job] | None:
+        free = [backend for backend, tasks in self._running.items() if len(tasks) < backend.concurrency]
+        if not free:
+            return None
+        tasks = {task for running in self._running.values() for task in running}
+        layers = set() if self._in_order else {task.problem for task in tasks}
+        # A layer's buckets go one at a time, to seed each other, unless that would leave a whole GPU idle.
+        job = next(
+            (job for job in self.waiting if job.task.problem not in layers and job.task not in tasks), None
+        )
+        if job is None and not all(self._running.values()):
+            job = next((job for job in self.waiting if job.task not in tasks), None)
+        if job is None:
+            return None
+        # Where the layer ran last, its weights are still on the GPU and its kernels compiled.
+        home = self._home.get(job.task.problem)
+        return min(free, key=lambda backend: (len(self._running[backend]), backend is not home)), job
+
+
+def device_pools(
+    backends: Sequence[BenchmarkBackend], jobs: Sequence[Job], in_order: bool = False
+) -> list[DevicePool]:
+    kinds: dict[Device, list[BenchmarkBackend]] = defaultdict(list)
+    for backend in backends:
+        kinds[backend.device].append(backend)
+    for device, alike in kinds.items():
+        versions = {triton_minor(backend.provenance.triton): backend.name for backend in alike}
+        if len(versions) > 1:
+            found = " and ".join(f"{version} for {name}" for version, name in versions.items())
+            raise AutotuneError(f"every {device.name} must have the same Triton, but it is {found}")
+    return [DevicePool(alike, jobs, in_order) for alike in kinds.values()]

@@ -1,0 +1,1 @@
+"""The subprocesses that compile, check and time configs."""

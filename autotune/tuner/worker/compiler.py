@@ -1,0 +1,38 @@
+"""Runs in a worker process: compiles configs into Triton's cache on disk, without opening the GPU."""
+
+from __future__ import annotations
+
+import os
+
+from autotune.tuner.backends.base import Outcome
+from autotune.tuner.worker.process import describe
+from autotune_kernels.config import Config
+from autotune_kernels.device import Device
+from autotune_kernels.gpu.target import compile_only_for
+from autotune_kernels.internals import build_launcher
+from autotune_kernels.plans import compile_plan
+from autotune_kernels.problem import Problem
+
+
+class Compiler:
+    def __init__(self, device: Device) -> None:
+        os.nice(10)  # the process that takes the times comes first
+        self._device = device
+        compile_only_for(device)
+
+    def compile(self, problem: Problem, config: Config) -> Outcome | None:
+        """None if it compiled."""
+        try:
+            compiled = compile_plan(config, problem, self._device).launch.compiled
+        except Exception as error:  # Triton's compiler raises errors of many kinds
+            return failure_of(error)
+        build_launcher(compiled)
+        return None
+
+
+def failure_of(error: BaseException) -> Outcome:
+    """It is "unavailable" if the fault is the machine's, such as a full disk, and not the config's."""
+    cause: BaseException | None = error
+    while cause and not isinstance(cause, OSError):
+        cause = cause.__cause__
+    return Outcome("unavailable" if cause else "compile_error", detail=describe(error))

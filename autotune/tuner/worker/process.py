@@ -1,0 +1,149 @@
+"""An object in a subprocess, which is replaced when it dies or hangs.
+
+This is a plain subprocess because `multiprocessing` would import the user's main script again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import traceback
+from collections.abc import Mapping
+from importlib import import_module
+from multiprocessing.connection import Connection, Pipe
+from typing import IO, Any, Literal
+
+from autotune._errors import AutotuneError
+from autotune.tuner.backends.base import BackendLost
+
+_START_TIMEOUT_S = 300  # torch can take minutes to import from a network file system
+
+
+class WorkerLost(Exception):
+    """The call ended the subprocess. The next call starts another."""
+
+    def __init__(self, status: Literal["crashed", "timeout"], detail: str) -> None:
+        super().__init__(detail)
+        self.status: Literal["crashed", "timeout"] = status
+
+
+class Worker:
+    """`factory` is `module:Class`, by name so that only the subprocess imports it. Calls take turns."""
+
+    def __init__(self, factory: str, *args: object, env: Mapping[str, str] | None = None) -> None:
+        self._recipe = factory, args
+        self._env = {**(env or {}), "PYTHONPATH": os.pathsep.join(entry or "." for entry in sys.path)}
+        self._turn = threading.Lock()
+        self._closed = False
+        self._process: subprocess.Popen[bytes] | None = None
+        self._connection: Connection
+        self._log: IO[bytes]
+
+    def call(self, method: str, *args: object, timeout_s: float) -> Any:
+        """Any exception ends the subprocess, because a CUDA fault spoils the whole of it."""
+        with self._turn:
+            if self._process is None:
+                self._start()
+            return self._exchange((method, args), timeout_s)
+
+    def stop(self) -> None:
+        """Begins to close, without waiting for the subprocess to go."""
+        self._closed = True
+        self._kill()
+
+    def close(self) -> None:
+        self.stop()  # which also ends a call in progress, and so frees its turn
+        with self._turn:
+            self._reap()
+
+    def _start(self) -> None:
+        if self._closed:
+            raise AutotuneError("the run was stopped")
+        self._connection, theirs = Pipe()
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the subprocess
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+                stdin=subprocess.PIPE,
+                stdout=self._log,
+                stderr=self._log,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | self._env,
+                start_new_session=True,  # Ctrl-C is ours to handle, and the group takes its compilers with it
+            )
+        if self._closed:
+            self._kill()
+        try:
+            self._exchange(self._recipe, _START_TIMEOUT_S)
+        except WorkerLost as lost:
+            raise BackendLost(f"a worker process could not start: {lost}") from None
+
+    def _exchange(self, request: object, timeout_s: float) -> Any:
+        try:
+            self._connection.send(request)
+            if self._connection.poll(timeout_s):
+                worked, answer = self._connection.recv()
+                if worked:
+                    return answer
+                lost = WorkerLost("crashed", answer)
+            else:
+                lost = WorkerLost("timeout", f"no answer in {timeout_s:g} s")
+        except (EOFError, OSError):
+            self._log.seek(0)
+            last_words = self._log.read()[-300:].decode(errors="replace").strip()
+            lost = WorkerLost("crashed", f"the process died. {last_words}".strip())
+        self._reap()
+        if self._closed:
+            raise AutotuneError("the run was stopped")
+        raise lost
+
+    def _kill(self) -> None:
+        if process := self._process:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+    def _reap(self) -> None:
+        self._kill()
+        process, self._process = self._process, None
+        if process:
+            process.communicate()
+            self._connection.close()
+            self._log.close()
+
+
+def describe(error: BaseException) -> str:
+    """An error in a line. Triton's come as a chain, with the cause last and below a listing of source."""
+    while error.__cause__:
+        error = error.__cause__
+    return " ".join("".join(traceback.format_exception_only(error)).split())[:400]
+
+
+def _serve(connection: Connection) -> None:
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+    served = None
+    while True:
+        name, args = connection.recv()
+        try:
+            if served is None:
+                module, factory = name.split(":")
+                served, answer = getattr(import_module(module), factory)(*args), None
+            else:
+                answer = getattr(served, name)(*args)
+            connection.send((True, answer))
+        except Exception as error:
+            connection.send((False, describe(error)))
+
+
+def _die_with_parent() -> None:
+    # The parent never writes to this pipe, so the read returns only once the parent is gone.
+    os.read(sys.stdin.fileno(), 1)
+    os.killpg(0, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    _serve(Connection(int(sys.argv[1])))

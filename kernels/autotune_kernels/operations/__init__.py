@@ -1,0 +1,38 @@
+"""What can be tuned. Each operation registers itself when its module is imported."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import Any, TypeVar
+
+from autotune_kernels.operations.spec import AnyProblem, Operation
+
+AnOperation = TypeVar("AnOperation", bound=Operation[Any])
+
+# Where to find an operation that a stored winner names. A module is imported only when one does.
+_MODULES = {
+    "dense": "autotune_kernels.operations.dense",
+    **dict.fromkeys(
+        ("vllm-blockwise", "sglang-blockwise", "sglang-channelwise"), "autotune.engines.tables.operation"
+    ),
+}
+_registered: dict[str, Operation[Any]] = {}
+
+
+def register(operation: AnOperation) -> AnOperation:
+    _registered[operation.name] = operation
+    return operation
+
+
+def find_operation(name: str) -> Operation[Any] | None:
+    if name not in _registered and name in _MODULES:
+        import_module(_MODULES[name])
+    return _registered.get(name)
+
+
+def operation_of(problem: AnyProblem) -> Operation[Any]:
+    """This works in a worker process too, because unpickling a problem imports the module that defines it."""
+    operation = find_operation(problem.operation)
+    if operation is None:
+        raise LookupError(f"no operation named {problem.operation!r} is registered")
+    return operation
