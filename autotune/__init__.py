@@ -13,7 +13,7 @@ from autotune._errors import AutotuneError, AutotuneWarning, InputError
 from autotune._lookup import lookup, reload
 
 if TYPE_CHECKING:
-    from autotune import ops
+    from autotune import extend, ops
     from autotune.checkpoints.load import load
     from autotune.checkpoints.save import save
     from autotune.conversion.convert import convert
@@ -28,6 +28,7 @@ __all__ = [
     "InputError",
     "Linear",
     "convert",
+    "extend",
     "load",
     "lookup",
     "ops",
@@ -49,8 +50,8 @@ _LAZY = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name == "ops":
-            return import_module("autotune.ops")
+        if name in ("extend", "ops"):
+            return import_module(f"autotune.{name}")
         if name not in _LAZY:
             raise AttributeError(f"module 'autotune' has no attribute {name!r}")
         return getattr(import_module(_LAZY[name]), name)

@@ -11,6 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+# Nothing here decides a binary or its launch options, so editing it leaves stored times fresh.
+AFFECTS_KERNEL_HASH = False
+
 _MOST_DESCRIPTORS = 256
 
 

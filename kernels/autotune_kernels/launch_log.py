@@ -16,6 +16,9 @@ from torch import Tensor
 from autotune_kernels.internals import BareLaunch, is_descriptor, new_empty, raw_stream
 from autotune_kernels.problem import cdiv
 
+# Nothing here decides a binary or its launch options, so editing it leaves stored times fresh.
+AFFECTS_KERNEL_HASH = False
+
 _MOST_TAPES = 256
 _SCRATCH_ALIGNMENT = 512  # that of torch's own allocations
 

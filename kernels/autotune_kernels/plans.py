@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pkgutil
 from typing import TYPE_CHECKING, Protocol
 
 import torch
@@ -37,7 +36,7 @@ def make_plan(config: Config, problem: Problem, device: Device) -> Plan:
     """A plan that compiles when it is first called."""
     if reason := why_illegal(config, problem, device):
         raise ValueError(f"cannot run {config} on a {problem.n}x{problem.k} layer: {reason}")
-    plan: Plan = pkgutil.resolve_name(FAMILIES[config.kernel].plan)(config.params, problem, device)
+    plan: Plan = FAMILIES[config.kernel].plan_class()(config.params, problem, device)
     return plan
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping
-from typing import ClassVar, Generic, TypeVar
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, ClassVar, Generic, TypeVar
 
 from autotune_kernels.config import Params
 from autotune_kernels.device import Device
@@ -27,7 +28,10 @@ class Family(ABC, Generic[P]):
     """Parameters that neither `why_illegal` nor `smem_bytes` reads. They speed up listing the space."""
 
     portable: ClassVar[bool] = True
-    """False if it rests on an experimental part of Triton, which a new release may break."""
+    """False if it rests on an experimental part of Triton, which a new release may break.
+
+    It is always False for another package's family, which may be uninstalled.
+    """
 
     only_listed_values: ClassVar[bool] = True
     """False if a value that the search never tries can be legal too, as in a row of someone's table."""
@@ -62,12 +66,17 @@ class Family(ABC, Generic[P]):
 
 
 class DenseFamily(Family[Problem]):
-    """A kernel for the dense linear layer."""
+    """A kernel for the dense linear layer. Other packages subclass it, so its interface must stay."""
 
     @property
     def plan(self) -> str:
         """The class that launches the kernel, as `module:Class`. It is imported only to compile or run."""
         return f"autotune_kernels.gpu.{self.name}:Plan"
+
+    def plan_class(self) -> Callable[..., Any]:
+        """Imports `plan`, and with it torch and Triton."""
+        found: Callable[..., Any] = pkgutil.resolve_name(self.plan)
+        return found
 
     def input_scaling(self, p: Params, problem: Problem) -> Scaling | None:
         """None if the kernel reads 16-bit activations, and so needs one launch instead of two."""
@@ -78,9 +87,9 @@ class DenseFamily(Family[Problem]):
         return self.input_scaling(p, problem) is None
 
     def source_hash(self) -> str:
-        from autotune_kernels.fingerprint import kernel_hash
+        from autotune_kernels.fingerprint import family_hash
 
-        return kernel_hash(self.name)
+        return family_hash(self)
 
 
 def covering(size: int, smallest: int, largest: int) -> int:

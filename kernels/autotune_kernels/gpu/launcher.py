@@ -26,7 +26,9 @@ class Launcher:
 
     def __init__(self, kernel: Any, *, warps: int, pdl: int, stages: int = 1, **keywords: Any) -> None:
         self._kernel = kernel
-        self._keywords = {"num_warps": warps, "num_stages": stages, "PDL": pdl, **keywords}
+        self._keywords = {"num_warps": warps, "num_stages": stages, **keywords}
+        if "PDL" in kernel.arg_names:
+            self._keywords["PDL"] = pdl
         self._keywords["enable_fp_fusion"] = True  # Triton has announced that its default will change
         if pdl:
             self._keywords["launch_pdl"] = True

@@ -12,7 +12,7 @@ from autotune_kernels.operations import register
 from autotune_kernels.operations.selection import best_of_each
 from autotune_kernels.operations.spec import Cost, Fields, Mode, Operation
 from autotune_kernels.problem import Problem
-from autotune_kernels.registry import FAMILIES
+from autotune_kernels.registry import BUILT_IN, FAMILIES
 
 # The rules for untuned layers come from timings on these compute capabilities, and say nothing about others.
 MEASURED_CAPABILITIES = (90,)
@@ -68,9 +68,11 @@ class Dense(Operation[Problem]):
         return abs(math.log2(problem.n / other.n)) + abs(math.log2(problem.k / other.k)) / 4
 
     def compile_key(self, problem: Problem, m: int, config: Config) -> Hashable | None:
-        """Kernels see N only through its alignment, so layers that differ in no other way share them."""
+        """Our kernels see N only through its alignment, so layers that differ in no other way share them."""
         if config == BF16:
             return None
+        if config.kernel not in BUILT_IN:
+            return config, problem  # another package's kernel may compile in anything
         return config, problem.k, math.gcd(problem.n, 16), problem.scaling, problem.precise
 
     def default(self, problem: Problem, m: int, device: Device, *, portable: bool = False) -> Config | None:
