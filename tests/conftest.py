@@ -4,6 +4,7 @@ import pytest
 
 import autotune
 from autotune._resolve.shipped import SWITCH
+from extend.packages import built_example, example, site  # noqa: F401 - fixtures
 
 
 @pytest.fixture(autouse=True)
