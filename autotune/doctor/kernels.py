@@ -5,9 +5,11 @@ from __future__ import annotations
 import os
 import sys
 import tempfile
+import warnings
 from collections.abc import Iterator
 from contextlib import closing
 
+from autotune._errors import AutotuneWarning
 from autotune._resolve.gpus import visible_devices
 from autotune.doctor.findings import Finding
 from autotune.tuner.backends.base import BackendLost
@@ -16,8 +18,9 @@ from autotune_kernels.config import Config
 from autotune_kernels.device import SHORT_NAMES, Device
 from autotune_kernels.families.spec import DenseFamily
 from autotune_kernels.legality import why_illegal
-from autotune_kernels.problem import Problem
-from autotune_kernels.registry import FAMILIES
+from autotune_kernels.problem import RECIPES, Problem
+from autotune_kernels.registry import BUILT_IN, FAMILIES, was_reported
+from autotune_kernels.third_party import Registration
 
 COMPILER = "autotune.tuner.worker.compiler:Compiler"
 STOPWATCH = "autotune.tuner.worker.benchmark:BenchmarkWorker"
@@ -30,6 +33,26 @@ _SIDE = 2048
 
 def check_gpu_and_kernels() -> tuple[Device | None, list[Finding]]:
     """The GPU that tuning would use, and the findings."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "the kernel family", AutotuneWarning)  # it becomes a finding
+        device, findings = _check_on_this_machine()
+        return device, [*findings, *map(_registered, FAMILIES.registrations().values())]
+
+
+def _registered(registration: Registration) -> Finding:
+    """Another package's family. It comes after the trials, which may show up a fault."""
+    registration.family()
+    name, release, fault = registration.name, registration.release, registration.fault
+    if fault is None:
+        return Finding("kernels", "ok", f"{name} is registered by {release}")
+    return Finding("kernels", "problem", f"{name} from {release} is broken: {fault}", _mend(registration))
+
+
+def _mend(registration: Registration) -> str:
+    return f"fix or upgrade the package, or remove it: pip uninstall {registration.distributions[-1]}"
+
+
+def _check_on_this_machine() -> tuple[Device | None, list[Finding]]:
     if sys.platform != "linux":
         return None, [Finding("gpu", "note", "FP8 kernels need Linux; replay, lookup and reports work here")]
     with tempfile.TemporaryDirectory(prefix="fp8-autotune-", ignore_cleanup_errors=True) as scratch:
@@ -47,14 +70,14 @@ def check_gpu_and_kernels() -> tuple[Device | None, list[Finding]]:
             if device is None or device.has_fp8:
                 with closing(Worker(COMPILER, device or _REFERENCE, env=env)) as compiler:
                     for family in FAMILIES.values():
-                        findings.append(_try(family, device, compiler, stopwatch if opened else None))
+                        findings += _try(family, device, compiler, stopwatch if opened else None)
     return device, findings
 
 
 def _gpu(opened: Device | None, listed: Device | None) -> Iterator[Finding]:
     device = opened or listed
     if device is None:
-        hidden = " (CUDA_VISIBLE_DEVICES is set)" * ("CUDA_VISIBLE_DEVICES" in os.environ)
+        hidden = " (CUDA_VISIBLE_DEVICES is set)" if "CUDA_VISIBLE_DEVICES" in os.environ else ""
         message = f"no CUDA GPU found{hidden}; replay, lookup and reports work without one"
         yield Finding("gpu", "note", message, "if there should be one, see what nvidia-smi says")
         return
@@ -74,7 +97,9 @@ def _gpu(opened: Device | None, listed: Device | None) -> Iterator[Finding]:
 
 def _trial(family: DenseFamily) -> tuple[Problem, int]:
     """A layer and an M that the family is meant for."""
-    trials = [(Problem(_SIDE, _SIDE, precise=precise), m) for precise in (False, True) for m in (256, 16, 1)]
+    problems = [Problem(_SIDE, _SIDE, recipe, precise) for recipe in RECIPES for precise in (False, True)]
+    problems.append(Problem(_SIDE, _SIDE, "tensorwise", static=True))
+    trials = [(problem, m) for problem in problems for m in (256, 16, 1)]
     for problem, m in trials:
         config = Config(family.name, family.guess(problem, m, _REFERENCE))
         if not why_illegal(config, problem, _REFERENCE) and family.suits(
@@ -84,7 +109,17 @@ def _trial(family: DenseFamily) -> tuple[Problem, int]:
     return trials[0]
 
 
-def _try(family: DenseFamily, device: Device | None, compiler: Worker, stopwatch: Worker | None) -> Finding:
+def _try(
+    family: DenseFamily, device: Device | None, compiler: Worker, stopwatch: Worker | None
+) -> list[Finding]:
+    """Nothing for a family that is broken, since `_registered` says so."""
+    finding = _compile_and_run(family, device, compiler, stopwatch)
+    return [] if was_reported(family.name) else [finding]
+
+
+def _compile_and_run(
+    family: DenseFamily, device: Device | None, compiler: Worker, stopwatch: Worker | None
+) -> Finding:
     name, target = family.name, device or _REFERENCE
     problem, m = _trial(family)
     config = Config(name, family.guess(problem, m, target))
@@ -96,7 +131,7 @@ def _try(family: DenseFamily, device: Device | None, compiler: Worker, stopwatch
     except (BackendLost, WorkerLost) as lost:
         why = str(lost)
     if why is not None:
-        return Finding("kernels", "problem", f"{name} does not compile: {why}", _next_step(why))
+        return Finding("kernels", "problem", f"{name} does not compile: {why}", _next_step(why, name))
     if stopwatch is None:
         return Finding("kernels", "ok", f"{name} compiles for {'this GPU' if device else 'an H100'}; not run")
     try:
@@ -106,14 +141,17 @@ def _try(family: DenseFamily, device: Device | None, compiler: Worker, stopwatch
         why = str(lost)
     if why is None:
         return Finding("kernels", "ok", f"{name} compiles, runs and gives the right result")
-    return Finding("kernels", "problem", f"{name} compiles, but fails when it runs: {why}", _next_step(why))
+    message = f"{name} compiles, but fails when it runs: {why}"
+    return Finding("kernels", "problem", message, _next_step(why, name))
 
 
-def _next_step(failure: str) -> str:
+def _next_step(failure: str, family: str | None = None) -> str:
     if os.environ.get("TRITON_INTERPRET") == "1":
         return "unset TRITON_INTERPRET"
     if "out of memory" in failure or "out of GPU memory" in failure:
         return "free some GPU memory, and run this again"
     if "C compiler" in failure or "Python.h" in failure:
         return "install a C compiler and Python's headers, which Triton needs to launch a kernel"
+    if family and family not in BUILT_IN:
+        return _mend(FAMILIES.registrations()[family])
     return "reinstall torch, which brings the Triton that it was built for"

@@ -4,9 +4,11 @@ import json
 import os
 import socket
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from autotune import AutotuneWarning
 from autotune._resolve.buckets import buckets
 from autotune.doctor import kernels
 from autotune_db.records import Pick
@@ -75,6 +77,39 @@ def test_other_machines(doctor, workers, monkeypatch, gpu, problems, words):
 def test_a_gpu_that_torch_cannot_use_is_a_problem(doctor, workers, monkeypatch):
     monkeypatch.setattr(kernels, "visible_devices", lambda: (H100,))
     assert "but torch cannot use it" in doctor(problems=1)
+
+
+def test_the_example_is_listed_and_compiled_with_no_gpu(doctor, workers, example):
+    found = doctor()
+    assert "ok: example is registered by own-kernel 0.1.0" in found
+    assert "ok: example compiles for an H100; not run" in found
+
+
+@pytest.mark.parametrize(("gpu", "platform"), [("h100", "linux"), ("a100", "linux"), ("", "darwin")])
+def test_other_packages_families_are_listed_anywhere(
+    doctor, workers, site, monkeypatch, recwarn, gpu, platform
+):
+    site.install("fine", distribution="good")
+    site.install(spec="import no_such_library")
+    monkeypatch.setenv("FAKE_GPU", gpu)
+    monkeypatch.setattr(kernels, "sys", SimpleNamespace(platform=platform))
+    found = doctor(problems=1)
+    assert "ok: fine is registered by good 1.2" in found
+    assert "problem: other from their-kernels 1.2 is broken: ModuleNotFoundError" in found
+    assert "pip uninstall their-kernels" in found
+    assert not [warning for warning in recwarn if warning.category is AutotuneWarning]
+
+
+def test_another_packages_kernel_that_fails_is_one_problem_of_that_package(
+    doctor, workers, site, monkeypatch
+):
+    site.install(kernel="import no_such_library")
+    site.install("crashing", distribution="more-kernels")
+    monkeypatch.setenv("FAKE_CRASH", "crashing")
+    found = doctor(problems=2)
+    assert "its plan their_kernels.kernel:Plan does not import" in found
+    assert "crashing does not compile" in found
+    assert "pip uninstall more-kernels" in found
 
 
 def test_a_missing_or_damaged_database_is_one_problem_and_is_left_alone(doctor, h100):
