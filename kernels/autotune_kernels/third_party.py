@@ -177,7 +177,7 @@ class GuardedFamily(DenseFamily):
                 raise TypeError
             return str(answer) if answer else None
 
-        failed = f"the {self.name} family failed to say whether it can"
+        failed: str | None = f"the {self.name} family failed to say whether it can"
         if self._import_fault:
             return self._import_fault
         return self._ask("why_illegal", (p, problem, device), check, failed)

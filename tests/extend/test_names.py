@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import autotune
-from autotune_kernels.fingerprint.modules import Definition, Path, SourceTree
+from autotune_kernels.fingerprint.modules import EXEMPT, Definition, Path, SourceTree
 from docs.manual import PAGES
 
 
@@ -13,7 +13,7 @@ def test_each_is_in_the_manual_and_the_hash_finds_what_python_finds(name):
     assert f"`{name}" in PAGES["docs/extending.md"]
     target, _ = SourceTree({"autotune", "autotune_kernels"}).resolve(Path("autotune.extend", (name,)))
     found = getattr(autotune.extend, name)
-    assert target == ("<exempt>" if name == "scratch" else Definition(found.__module__, found.__name__))
+    assert target == (EXEMPT if name == "scratch" else Definition(found.__module__, found.__name__))
 
 
 def test_an_unknown_name_is_an_attribute_error():

@@ -153,6 +153,12 @@ def test_all_of_a_module_counts_if_its_names_are_read_as_text(hash_of):
     assert hash_of(kernel, HEAD, piece="A = 1") != hash_of(kernel, HEAD, piece="A = 2")
 
 
+def test_a_top_level_call_counts_unless_it_is_into_an_exempt_module(hash_of):
+    plain, calling = "def Plan(): pass", "def Plan(): pass\nf(globals())"
+    assert hash_of(calling) != hash_of(plain)
+    assert hash_of(calling, piece="AFFECTS_KERNEL_HASH = False\ndef f(x): pass") == hash_of(plain)
+
+
 def test_the_release_counts_only_where_source_is_missing(hash_of):
     assert hash_of(release="1.0") == hash_of(release="1.1")
     by_name = {"kernel": "def Plan(): importlib.import_module('pkg.piece')", "head": "import importlib"}

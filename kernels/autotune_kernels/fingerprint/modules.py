@@ -16,6 +16,7 @@ _EXEMPT = re.compile(r"^AFFECTS_KERNEL_HASH = False\b", re.MULTILINE)
 
 WHOLE_MODULE = "<module>"
 SIDE_EFFECTS = "<side effects>"
+EXEMPT = "<exempt>"
 
 
 class Path(NamedTuple):
@@ -179,7 +180,7 @@ class SourceTree:
         if module is None:
             return Unreadable(full_name), ()
         if module.is_exempt:
-            return "<exempt>", ()
+            return EXEMPT, ()
         if not path.attributes:
             return Definition(module.name, WHOLE_MODULE) if module.has_source else Unreadable(full_name), ()
         name, rest = path.attributes[0], path.attributes[1:]

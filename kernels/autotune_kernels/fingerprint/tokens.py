@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from autotune_kernels.fingerprint.modules import (
+    EXEMPT,
     SIDE_EFFECTS,
     WHOLE_MODULE,
     Definition,
@@ -63,7 +64,8 @@ class Reader:
         module = self.tree.module(definition.module)
         assert module is not None
         writer = _Writer(self.tree, module)
-        statements = module.bindings.get(definition.name, [])
+        effects = [s for s in module.bindings.get(SIDE_EFFECTS, ()) if not self._is_exempt_call(module, s)]
+        statements = effects if definition.name == SIDE_EFFECTS else module.bindings.get(definition.name, [])
         if definition.name == WHOLE_MODULE:
             writer.whole_module()
         elif isinstance(cls := statements[0], ast.ClassDef) and self._is_plain(module, cls):
@@ -76,20 +78,30 @@ class Reader:
             statements = statements[1:]
         for statement in statements:
             writer.visit(statement)
-        if SIDE_EFFECTS in module.bindings:
+        if effects:
             writer.out.append(Definition(module.name, SIDE_EFFECTS))
         yield writer.finish()
 
-    def _is_plain(self, module: Module, cls: ast.ClassDef, depth: int = 0) -> bool:
+    def _is_exempt_call(self, module: Module, statement: ast.stmt | Import) -> bool:
+        if not (isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call)):
+            return False
+        return self._target_of(module, statement.value.func) == EXEMPT
+
+    def _target_of(self, module: Module, node: ast.expr) -> Target | None:
+        first, attributes = dotted(node)
+        if not isinstance(first, ast.Name):
+            return None
+        return self.tree.resolve_global(module, (first.id, *attributes))[0]
+
+    def _is_plain(self, module: Module, cls: ast.ClassDef, subclasses: tuple[ast.ClassDef, ...] = ()) -> bool:
         """Whether only code that we read can call its methods."""
         for base in cls.bases:
-            first, attributes = dotted(base.value if isinstance(base, ast.Subscript) else base)
-            if not isinstance(first, ast.Name) or depth > 20:
-                return False
-            target = self.tree.resolve_global(module, (first.id, *attributes))[0]
+            target = self._target_of(module, base.value if isinstance(base, ast.Subscript) else base)
             if isinstance(target, Definition) and (home := self.tree.module(target.module)):
                 parent = next(iter(home.bindings.get(target.name, ())), None)
-                if not (isinstance(parent, ast.ClassDef) and self._is_plain(home, parent, depth + 1)):
+                if not isinstance(parent, ast.ClassDef) or parent in subclasses:
+                    return False
+                if not self._is_plain(home, parent, (*subclasses, cls)):
                     return False
             elif target not in _PLAIN_BASES:
                 return False
