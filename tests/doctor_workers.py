@@ -13,13 +13,13 @@ class Compiler:
     def __init__(self, device):
         pass
 
-    def compile(self, problem, config):
+    def compile(self, problem, m, config):
         if config.kernel == os.environ.get("FAKE_CRASH"):
             os.kill(os.getpid(), signal.SIGKILL)
 
 
 class BenchmarkWorker:
-    def __init__(self, layers_at_once):
+    def __init__(self, problems_at_once):
         if os.environ.get("FAKE_GPU") == "broken":
             raise ImportError("libcudart.so is missing")
 

@@ -1,18 +1,18 @@
-"""A bench whose times come from a function, for testing the tuner with no GPU."""
+"""A backend whose times come from a function, for testing the tuner with no GPU."""
 
 import hashlib
 
 from autotune._resolve.buckets import buckets
 from autotune.tuner.backends.base import Outcome, never
 from autotune.tuner.run import Run
-from autotune.tuner.scheduling import by_layer
+from autotune.tuner.scheduling import by_problem
 from autotune.tuner.task import TuningTask
 from autotune_db.records import Provenance
 from autotune_db.store import Store
 from autotune_kernels.config import BF16
 from autotune_kernels.device import SHORT_NAMES
-from autotune_kernels.fingerprint import kernel_hash
 from autotune_kernels.legality import search_space
+from autotune_kernels.operations import operation_of
 from autotune_kernels.problem import Problem, cdiv
 
 PROBLEM = Problem(4096, 4096)
@@ -45,15 +45,20 @@ class FakeBackend:
         self.cost, self.space_size = cost, space_size
         self.device = SHORT_NAMES[gpu]
         self.provenance = Provenance("2.11.0", triton, "580.1", "2026-01-31T12:00:00Z", replayed)
-        self.kernel_hash = kernel_hash
         self.measured, self.compared = [], []
+
+    def prepare(self, problem):
+        pass
+
+    def kernel_hash(self, problem, kernel):
+        return operation_of(problem).kernel_hash(kernel)
 
     def space(self, problem, m):
         return sorted(search_space(problem, m, self.device), key=scattered)[: self.space_size]
 
-    def measure(self, problem, m, configs, enough=never):
+    def measure(self, problem, m, configs, should_stop=never):
         for config in configs:
-            if enough():
+            if should_stop():
                 return
             outcome = self._outcome(config, m, "graph")
             self.measured.append((problem, m, config))
@@ -75,9 +80,9 @@ class FakeBackend:
 
 
 def run_on(backend, path, ms=(16,), trials=20, problems=(PROBLEM,)):
-    """Tunes on a bench or a list of them, and gives the Run and the database's current winners."""
+    """Tunes on a backend or a list of them, and gives the Run and the database's current winners."""
     tasks = [TuningTask(problem, bucket) for problem in problems for bucket in buckets(ms)]
     with Store(path) as store:
-        run = Run(store, backend if isinstance(backend, list) else [backend], by_layer(tasks, trials))
+        run = Run(store, backend if isinstance(backend, list) else [backend], by_problem(tasks, trials))
         run.tune()
         return run, store.winners()

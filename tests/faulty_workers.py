@@ -23,7 +23,7 @@ def misbehave(config):
 
 
 class BenchmarkWorker:
-    def __init__(self, layers_at_once=1):
+    def __init__(self, problems_at_once=1):
         pass
 
     def describe(self):
@@ -31,6 +31,9 @@ class BenchmarkWorker:
 
     def processes(self):
         return os.getpid(), []
+
+    def check_setup(self, problem, device):
+        return None
 
     def pid(self):
         return os.getpid()
@@ -45,16 +48,16 @@ class SoundCompiler:
     def __init__(self, device):
         pass
 
-    def compile(self, problem, config):
+    def compile(self, problem, m, config):
         return None
 
 
 class Compiler(SoundCompiler):
-    def compile(self, problem, config):
+    def compile(self, problem, m, config):
         misbehave(config)
 
 
-class PinnedStopwatch(BenchmarkWorker):
+class PinnedWorker(BenchmarkWorker):
     """Gives the GPU that it can see as its driver's version. GPU 1 is too old for FP8."""
 
     def describe(self):
@@ -67,10 +70,10 @@ class PinnedStopwatch(BenchmarkWorker):
         )
 
 
-class DyingStopwatch(BenchmarkWorker):
+class DyingWorker(BenchmarkWorker):
     """GPU 1 dies at the first config that it times. As with the real one, a new process still starts."""
 
-    def __init__(self, layers_at_once):
+    def __init__(self, problems_at_once):
         self.dead = Path(os.environ["DEAD_FLAG"] + os.environ["CUDA_VISIBLE_DEVICES"])
 
     def describe(self):

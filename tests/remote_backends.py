@@ -14,7 +14,7 @@ def replay(gpu="h100", killed_after=None, log=None):
     backend = ReplayBackend.shipped("h100")
     backend.device, measure, taken = SHORT_NAMES[gpu], backend.measure, count()
 
-    def measure_or_die(problem, m, configs, enough=None):
+    def measure_or_die(problem, m, configs, should_stop=None):
         if next(taken) == killed_after:
             os.kill(os.getpid(), signal.SIGKILL)
         if log:

@@ -1,12 +1,12 @@
-"""A small engine of our own, laid out as vLLM and SGLang are, and a fake bench for it."""
+"""A small engine of our own, laid out as vLLM and SGLang are, and a fake backend for it."""
 
 import json
 import sys
 from contextlib import contextmanager
 
-from autotune.engines.tables.families import ENGINE_FAMILIES, engine_space
+from autotune._resolve.records import key_of
+from autotune.engines.tables.families import ENGINE_FAMILIES, EngineProblem
 from autotune.engines.tables.installed import KERNEL_FILES, TESTED_VERSIONS
-from autotune.engines.winners import engine_layer
 from autotune_db.records import Gpu, Pick, Provenance, Winner
 from fake_backend import FakeBackend, scattered
 
@@ -92,17 +92,12 @@ def usual_cost(config, m, mode):
 
 
 def fake_gpu(monkeypatch, cost=usual_cost):
-    """Has `tune(engine=...)` run on fake benches, and gives the list of those that it opens."""
+    """Has `tune(engine=...)` run on fake backends, and gives the list of those that it opens."""
     opened = []
 
     @contextmanager
-    def open_backends(tasks, replay, gpus, ray, source, patience_s):
+    def open_backends(tasks, replay, gpus, ray, patience_s):
         backends = [FakeBackend(cost) for _ in gpus or [0]]
-        for backend in backends if source else ():
-            backend.modes, backend.kernel_hash = ("graph",), lambda kernel: source.kernel_hash()
-            backend.space = lambda problem, m, on=backend.device: list(
-                engine_space(source.family, problem, m, on)
-            )
         opened.extend(backends)
         yield backends
 
@@ -113,4 +108,15 @@ def fake_gpu(monkeypatch, cost=usual_cost):
 def winner(m_min, m_max, family=VLLM, n=4096, k=7168, gpu=H100, **params):
     pick = Pick(family.name, {**family.config(row()).params, **params}, "hash", 10.0)
     provenance = Provenance("2.11.0", "3.6.0", "580.1", "2026-01-31T12:00:00Z", False)
-    return Winner(gpu, engine_layer(family, n, k), m_min, m_max, "graph", "fp8", 20.0, pick, None, provenance)
+    return Winner(
+        gpu,
+        key_of(EngineProblem(family.name, n, k)),
+        m_min,
+        m_max,
+        "graph",
+        True,
+        20.0,
+        pick,
+        None,
+        provenance,
+    )

@@ -24,7 +24,7 @@ class Bucket(NamedTuple):
 
     @property
     def other_ends(self) -> tuple[int, ...]:
-        """Where else an FP8 verdict must hold."""
+        """The other values of M at which a winner must beat the baseline."""
         return tuple(end for end in (self.m_min, self.m_max or 2 * self.m) if end != self.m)
 
     @property

@@ -1,27 +1,29 @@
-"""Lays the sources over each other, to give one layer its choice at every M."""
+"""One problem's choice at every M: its stored winners, and defaults where it has none."""
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from functools import cache
 from typing import NamedTuple
 
 from autotune._choice import Choice
 from autotune._errors import InputError
 from autotune._resolve.buckets import EDGES
-from autotune._resolve.records import bucket_of, config_of, is_stale, source_of
+from autotune._resolve.precedence import as_it_runs, illegal_picks, spans
+from autotune._resolve.records import bucket_of, config_of, is_stale, size_label, source_of
 from autotune._resolve.sources import sources
 from autotune_db.records import Winner
-from autotune_kernels.config import BF16, Config
+from autotune_kernels.config import Config
 from autotune_kernels.device import Device
-from autotune_kernels.legality import why_illegal
-from autotune_kernels.operations.dense import MEASURED_CAPABILITIES, default_fp8, fp8_should_win
+from autotune_kernels.operations import operation_of
+from autotune_kernels.operations.spec import AnyProblem
 from autotune_kernels.problem import Problem
 
 MODES = ("graph", "eager")
 
 
 class Entry(NamedTuple):
-    """One range of M: its choice, and the FP8 configs to try in order (none for BF16)."""
+    """One range of M: its choice, and the configs to try in order (none for the baseline)."""
 
     choice: Choice
     configs: tuple[Config, ...] = ()
@@ -30,13 +32,17 @@ class Entry(NamedTuple):
 
 
 class DispatchTable(NamedTuple):
-    """`legs[i]` serves M up to `edges[i]`, and the last leg serves every M above."""
+    """`entries[i]` serves M up to `edges[i]`, and the last entry serves every M above."""
 
     edges: tuple[int, ...]
     entries: tuple[Entry, ...]
 
+    def at(self, m: int) -> Entry:
+        return self.entries[bisect_left(self.edges, m)]
+
 
 def make_problem(n: int, k: int, recipe: str, precise: bool, static: bool = False) -> Problem:
+    """A dense layer, from a user's arguments."""
     try:
         return Problem(n, k, recipe, bool(precise), bool(static))
     except ValueError as error:
@@ -44,60 +50,59 @@ def make_problem(n: int, k: int, recipe: str, precise: bool, static: bool = Fals
 
 
 @cache
-def dispatch_table(problem: Problem, device: Device | None, mode: str, fallback: bool) -> DispatchTable:
+def dispatch_table(problem: AnyProblem, device: Device | None, mode: str, fallback: bool) -> DispatchTable:
+    """Without `fallback`, it has the best config even where the baseline is faster."""
     if mode not in MODES:
         raise InputError(f"mode must be 'graph' or 'eager', not {mode!r}")
     if sources().disabled:
-        return DispatchTable((), (Entry(_untuned(BF16, "AUTOTUNE_DISABLE is set")),))
-    stored = []
-    if device is not None:
-        for winner in sources().winners(problem, device, mode):
-            if entry := _stored_entry(winner, problem, device, fallback):
-                stored.append((bucket_of(winner), entry))
-    edges = sorted(
-        {*EDGES, *(end for bucket, _ in stored for end in (bucket.m_min - 1, bucket.m_max) if end)}
+        return DispatchTable((), (Entry(_untuned(problem, None, "AUTOTUNE_DISABLE is set")),))
+    stored = [] if device is None else sources().winners(problem, device, mode)
+    usable = {id(w): entry for w in stored if (entry := _stored_entry(w, problem, device, fallback))}
+    found = spans((winner for winner in stored if id(winner) in usable), cuts=EDGES)
+    entries = (
+        usable[id(winner)] if winner else default_entry(problem, m_max or m_min, device, fallback)
+        for (m_min, m_max), winner in found
     )
-    entries = [
-        next((entry for bucket, entry in stored if bucket.covers(m)), None)
-        or default_entry(problem, m, device, fallback)
-        for m in (*edges, edges[-1] + 1)
-    ]
-    return DispatchTable(tuple(edges), tuple(entries))
+    return DispatchTable(tuple(span.bucket.m for span in found[:-1]), tuple(entries))
 
 
-def _stored_entry(winner: Winner, problem: Problem, device: Device, fallback: bool) -> Entry | None:
-    source, stale = source_of(winner), is_stale(winner)
-    if winner.precision == "bf16" and fallback:
-        return Entry(Choice("bf16", BF16.kernel, BF16.params, source, stale, winner.bf16_us, winner.bf16_us))
-    picks = []
-    for pick in filter(None, (winner.fp8, winner.runner_up)):
-        if reason := why_illegal(config_of(pick), problem, device):
-            sources().complain(f"a stored config for {problem.n}x{problem.k} cannot run: {reason}")
-        else:
-            picks.append(pick)
-    if not picks:
+def _stored_entry(winner: Winner, problem: AnyProblem, device: Device | None, fallback: bool) -> Entry | None:
+    """None if it needs a config and has none that can run."""
+    operation, origin = operation_of(problem), (source_of(winner), is_stale(winner))
+    if fallback and not winner.beats_baseline:
+        baseline, time_us = operation.baseline, winner.baseline_us
+        return Entry(Choice("bf16", baseline.kernel, baseline.params, *origin, time_us, time_us))
+    for pick, reason in illegal_picks(winner):
+        # A family that is gone gets one warning, however many layers it had won.
+        place = f" for {size_label(winner.key)}" if pick.kernel in operation.families else ""
+        sources().complain(f"a stored config{place} cannot run: {reason}")
+    legal = as_it_runs(winner)
+    if legal is None or legal.best is None or device is None:
         return None
-    best, *others = map(config_of, picks)
-    last_resort = default_fp8(problem, bucket_of(winner).m, device, portable=True)
-    choice = Choice("fp8", best.kernel, best.params, source, stale, picks[0].time_us, winner.bf16_us)
-    return Entry(choice, tuple(filter(None, (best, *others, last_resort))))
+    best, *runner_up = map(config_of, filter(None, (legal.best, legal.runner_up)))
+    last_resort = operation.default(problem, bucket_of(winner).m, device, portable=True)
+    choice = Choice("fp8", best.kernel, best.params, *origin, legal.best.time_us, winner.baseline_us)
+    return Entry(choice, tuple(filter(None, (best, *runner_up, last_resort))))
 
 
-def default_entry(problem: Problem, m: int, device: Device | None, fallback: bool) -> Entry:
+def default_entry(problem: AnyProblem, m: int, device: Device | None, fallback: bool) -> Entry:
+    operation = operation_of(problem)
     configs: tuple[Config, ...] = ()
     if device is None:
         reason = "no known GPU"
     elif not device.has_fp8:
         reason = f"{device.name} has no FP8 support"
-    elif fallback and device.capability not in MEASURED_CAPABILITIES:
-        reason = f"untuned, and FP8 has no measured default on {device.name}"
-    elif fallback and not fp8_should_win(problem, m):
-        reason = "untuned, and too small for FP8 to be sure to win"
+    elif fallback and (caution := operation.why_baseline(problem, m, device)):
+        reason = f"untuned, and {caution}"
     else:
         reason = "untuned"
-        configs = tuple(filter(None, (default_fp8(problem, m, device, portable=p) for p in (False, True))))
-    return Entry(_untuned(configs[0] if configs else BF16, reason), configs, allowed=not sources().strict)
+        configs = tuple(
+            filter(None, (operation.default(problem, m, device, portable=p) for p in (False, True)))
+        )
+    choice = _untuned(problem, configs[0] if configs else None, reason)
+    return Entry(choice, configs, allowed=not sources().strict)
 
 
-def _untuned(config: Config, reason: str) -> Choice:
-    return Choice("bf16" if config == BF16 else "fp8", config.kernel, config.params, "default", reason=reason)
+def _untuned(problem: AnyProblem, config: Config | None, reason: str) -> Choice:
+    runs = config or operation_of(problem).baseline
+    return Choice("fp8" if config else "bf16", runs.kernel, runs.params, "default", reason=reason)

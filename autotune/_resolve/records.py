@@ -1,27 +1,69 @@
-"""Between what the kernels speak of and what is stored; the two packages do not know each other."""
+"""Converts between the kernels' values and the stored ones. Neither package imports the other."""
 
 from __future__ import annotations
 
 import importlib.util
 import re
-from collections.abc import Iterable, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
+from typing import Any, NoReturn
 
 from autotune._choice import Source
 from autotune._resolve.buckets import Bucket
-from autotune_db.records import Gpu, Layer, Measurement, Pick, Winner, triton_minor
+from autotune_db.records import Gpu, Key, Measurement, Pick, SeedRow, Winner, triton_minor
 from autotune_kernels.config import Config, Params
 from autotune_kernels.device import Device
-from autotune_kernels.fingerprint import kernel_hash
-from autotune_kernels.problem import Problem
-from autotune_kernels.registry import FAMILIES
-
-ORIGINS: tuple[Source, ...] = ("tuned", "shipped", "replayed")
+from autotune_kernels.operations import find_operation, operation_of
+from autotune_kernels.operations.spec import AnyProblem, Fields, Operation
 
 
 class ShippedWinner(Winner):
-    """One that was read from the package's own tables. No file records that: exported, it is as any other."""
+    """A winner that was read from the package's own tables. Once exported, it is like any other."""
+
+
+class _UnknownOperation(Operation[Any]):
+    """Stands in for an operation that this release lacks, so that its winners can still be listed."""
+
+    baseline = Config.of("baseline")
+    baseline_title, config_title = "the baseline", "a kernel"
+    served = False
+
+    def __init__(self, name: str) -> None:
+        self.name, self.families = name, {}
+
+    def problem(self, key: Fields) -> NoReturn:
+        raise ValueError(f"unknown operation {self.name!r}")
+
+    def cost(self, problem: Any) -> NoReturn:
+        raise NotImplementedError("it has no problems")
+
+    def kernel_hash(self, kernel: str) -> None:
+        return None
+
+
+def key_of(problem: AnyProblem) -> Key:
+    return Key(problem.operation, operation_of(problem).key(problem))
+
+
+def operation_for(key: Key) -> Operation[Any]:
+    return find_operation(key.operation) or _UnknownOperation(key.operation)
+
+
+@lru_cache(maxsize=4096)
+def problem_of(key: Key) -> Any:
+    """Raises ValueError if this release cannot run it."""
+    try:
+        return operation_for(key).problem(key.fields)
+    except TypeError as error:
+        raise ValueError(f"not a key of the {key.operation} operation ({error})") from None
+
+
+def size_label(key: Key) -> str:
+    return operation_for(key).size_label(key.fields)
+
+
+def setting_label(key: Key) -> str:
+    return operation_for(key).setting_label(key.fields)
 
 
 def source_of(winner: Winner) -> Source:
@@ -38,11 +80,7 @@ def as_device(gpu: Gpu) -> Device:
     return Device(gpu.name, gpu.capability, gpu.sm_count)
 
 
-def as_layer(problem: Problem) -> Layer:
-    return Layer(problem.n, problem.k, problem.recipe, problem.precise, problem.static)
-
-
-def config_of(record: Pick | Measurement) -> Config:
+def config_of(record: Pick | Measurement | SeedRow) -> Config:
     return Config(record.kernel, Params(record.config))
 
 
@@ -50,34 +88,23 @@ def bucket_of(winner: Winner) -> Bucket:
     return Bucket(winner.m_min, winner.m_max)
 
 
-def best_first(sources: Iterable[Iterable[Winner]]) -> list[Winner]:
-    """Lookup's order: tuned, shipped, replayed; then the earlier source; then the narrowest bucket."""
-    ranked = [(rank, winner) for rank, source in enumerate(sources) for winner in source]
-    ranked.sort(key=lambda r: (ORIGINS.index(source_of(r[1])), r[0], bucket_of(r[1]).precedence))
-    return [winner for _, winner in ranked]
-
-
-def serving(winners: Sequence[Winner]) -> list[Winner]:
-    """Of one GPU and origin. Leaves out a bucket whose halves both have winners, which lookup prefers."""
-    stored = {(w.layer, w.mode, bucket_of(w)) for w in winners}
-
-    def is_replaced(winner: Winner) -> bool:
-        halves = bucket_of(winner).halves
-        return bool(halves) and all((winner.layer, winner.mode, half) in stored for half in halves)
-
-    return [winner for winner in winners if not is_replaced(winner)]
-
-
 def is_stale(winner: Winner) -> bool:
-    """Whether Triton's minor version or the kernel's source has changed since the winner was timed."""
-    pick, triton = winner.fp8, _installed_triton()
-    if pick and (pick.kernel not in FAMILIES or pick.kernel_hash != kernel_hash(pick.kernel)):
+    """Whether Triton's minor version or the kernel has changed since the winner was timed.
+
+    False where that cannot be told, as for the kernel of an engine that is not installed.
+    """
+    operation, pick = operation_for(winner.key), winner.best
+    current = operation.kernel_hash((pick or operation.baseline).kernel)
+    if current is None:
+        return False
+    if pick and (pick.kernel not in operation.families or pick.kernel_hash != current):
         return True
+    triton = installed_triton()
     return triton is not None and triton_minor(triton) != triton_minor(winner.provenance.triton)
 
 
 @cache
-def _installed_triton() -> str | None:
+def installed_triton() -> str | None:
     # Read from the file: importing Triton is slow, and its distribution goes by several names.
     spec = importlib.util.find_spec("triton")
     if spec is None or spec.origin is None:

@@ -11,11 +11,12 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import autotune_db
-from autotune._resolve.records import ShippedWinner, as_gpu
+from autotune._resolve.records import ShippedWinner, as_gpu, operation_for
 from autotune_db.catalog import Catalog
 from autotune_db.packed import SUFFIX, packed_catalog, read_packed
-from autotune_db.records import Gpu, Layer, StorageError, Winner
+from autotune_db.records import Gpu, Key, StorageError, Winner
 from autotune_kernels.device import SHORT_NAMES
+from autotune_kernels.problem import RECIPES
 
 FOLDER = Path(autotune_db.__file__).with_name("shipped")
 SWITCH = "_AUTOTUNE_SHIPPED"
@@ -43,12 +44,12 @@ def shipped_models(gpu: Gpu) -> list[str]:
 
 
 def shipped_winners(gpu: Gpu, on_fault: OnFault) -> list[Winner]:
-    layers: dict[Layer, dict[Path, list[Winner]]] = defaultdict(lambda: defaultdict(list))
+    layers: dict[Key, dict[Path, list[Winner]]] = defaultdict(lambda: defaultdict(list))
     for path in _paths(gpu):
         try:
             for winner in read_packed(path):
                 if winner.gpu == gpu:
-                    layers[winner.layer][path].append(winner)
+                    layers[winner.key][path].append(winner)
         except StorageError as error:
             on_fault(error)
     return [winner for tables in layers.values() for winner in _newest(tables.values())]
@@ -64,11 +65,14 @@ class ShippedCatalog:
     def gpus(self) -> Iterable[Gpu]:
         return shipped_gpus().values()
 
-    def winners(self, gpu: Gpu, layer: Layer) -> list[Winner]:
-        key = gpu, layer.recipe
-        if key not in self._opened:
-            self._opened[key] = [*filter(None, map(self._open, _paths(*key)))]
-        return _newest(table.winners(gpu, layer) for table in self._opened[key])
+    def winners(self, gpu: Gpu, key: Key) -> list[Winner]:
+        recipe = operation_for(key).recipe(key.fields)
+        if recipe not in RECIPES:
+            return []
+        group = gpu, str(recipe)
+        if group not in self._opened:
+            self._opened[group] = [*filter(None, map(self._open, _paths(*group)))]
+        return _newest(table.winners(gpu, key) for table in self._opened[group])
 
     def _open(self, path: Path) -> Catalog | None:
         try:
@@ -86,6 +90,9 @@ def _paths(gpu: Gpu, recipe: str = "*") -> list[Path]:
 
 
 def _newest(tables: Iterable[list[Winner]]) -> list[Winner]:
-    """Of a layer that models share. Mixed, an older table's halves would outrank a newer one's buckets."""
+    """Where several models have the same layer, only the newest table's winners are used.
+
+    If they were mixed, an older table's narrow buckets would be preferred to a newer one's wide ones.
+    """
     newest = max(filter(None, tables), key=lambda found: max(w.provenance.date for w in found), default=[])
     return [ShippedWinner(**vars(winner)) for winner in newest]

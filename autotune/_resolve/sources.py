@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import TypeVar, TypeVarTuple
 
 from autotune._errors import AutotuneError, AutotuneWarning, InputError
-from autotune._resolve.records import as_device, as_gpu, as_layer, best_first
+from autotune._resolve.precedence import best_first
+from autotune._resolve.records import as_device, as_gpu, key_of
 from autotune._resolve.shipped import ShippedCatalog
 from autotune_db.catalog import Catalog, ListCatalog
 from autotune_db.location import database_location, is_address
@@ -20,7 +21,7 @@ from autotune_db.records import Gpu, StorageError, Winner
 from autotune_db.server import Server
 from autotune_db.table import table_catalog
 from autotune_kernels.device import SHORT_NAMES, Device
-from autotune_kernels.problem import Problem
+from autotune_kernels.operations.spec import AnyProblem
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
@@ -55,10 +56,10 @@ class Sources:
             own = self._tolerate(_read_table), self._tolerate(self._read_database)
             self._catalogs = [*filter(None, own), ShippedCatalog(self._fault)]
 
-    def winners(self, problem: Problem, device: Device, mode: str) -> list[Winner]:
+    def winners(self, problem: AnyProblem, device: Device, mode: str) -> list[Winner]:
         """Best first. The table comes before the database."""
-        gpu, layer = as_gpu(device), as_layer(problem)
-        found = (self._tolerate(catalog.winners, gpu, layer) or () for catalog in self._catalogs)
+        gpu, key = as_gpu(device), key_of(problem)
+        found = (self._tolerate(catalog.winners, gpu, key) or () for catalog in self._catalogs)
         return [winner for winner in best_first(found) if winner.mode == mode]
 
     def device_named(self, name: str) -> Device | None:

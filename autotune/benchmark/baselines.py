@@ -86,10 +86,10 @@ def _quantizers(problem: Problem, static_scale: Tensor | None) -> list[Quantize]
     return found
 
 
-def rivals(
-    problem: Problem, x: Tensor, wide: Sequence[Tensor], fp8: Sequence[Weight]
+def baselines(
+    problem: Problem, x: Tensor, bf16: Sequence[Tensor], fp8: Sequence[Weight]
 ) -> dict[str, list[Call]]:
-    """Each rival's variants, one for each quantizer. `fp8` holds copies of the weight without padding."""
+    """Each baseline's variants, one for each quantizer. `fp8` holds copies of the weight without padding."""
 
     def weight_scale(i: int, x_scale: Tensor) -> Tensor:
         scale = fp8[i].scale
@@ -119,4 +119,4 @@ def rivals(
         gemms["deepgemm"] = deepgemm
     quantizers = _quantizers(problem, fp8[0].input_scale)
     found = {name: [behind(gemm, quantize) for quantize in quantizers] for name, gemm in gemms.items()}
-    return {"bf16": [lambda i: functional.linear(x, wide[i])], **found}
+    return {"bf16": [lambda i: functional.linear(x, bf16[i])], **found}

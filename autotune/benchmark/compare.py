@@ -1,23 +1,23 @@
-"""Races the installed choices, as `Linear` runs them, against the other ways to run a layer."""
+"""Times the choices that lookup gives, as `Linear` runs them, beside the other ways to run a layer."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
 
-from autotune._choice import Choice
 from autotune._errors import AutotuneError
 from autotune._lookup import lookup
 from autotune._resolve.dispatch_table import make_problem
-from autotune.benchmark.baselines import rivals
+from autotune.benchmark.baselines import baselines
+from autotune.benchmark.results import BenchmarkRow
 from autotune.layers.linear import Linear
-from autotune.tuner.worker.benchmark import random_rows, static_scale
 from autotune.tuner.worker.timing import Call, Timer, release_memory
 from autotune_db.records import Mode
+from autotune_kernels.operations.dense import DENSE
+from autotune_kernels.operations.dense_check import random_rows, static_scale
 from autotune_kernels.problem import Problem
 from autotune_kernels.reference import Weight, quantize_weight
 
@@ -30,30 +30,19 @@ _TOLERANCE = 0.1
 _OURS = ("ours", 0)
 
 
-@dataclass(frozen=True)
-class Heat:
-    """A rival's time is that of its fastest variant, and None if it refuses the shape."""
-
-    shape: Shape
-    m: int
-    choice: Choice
-    time_us: float
-    rivals_us: Mapping[str, float | None]
-
-
-def race_installed(
+def compare_installed(
     shapes: Sequence[Shape], ms: Sequence[int], *, recipe: str, precise: bool, static: bool, mode: Mode
-) -> Iterator[Heat]:
+) -> Iterator[BenchmarkRow]:
     problems = [make_problem(shape.n, shape.k, recipe, precise, static) for shape in shapes]
     if not torch.cuda.is_available():
         raise AutotuneError("no CUDA GPU found, and bench needs one")
     for shape, problem in zip(shapes, problems, strict=True):
-        track: _Track | None = None
+        layer: _Layer | None = None
         release_memory()
         for m in ms:
             try:
-                track = track or _Track(problem, mode)
-                times_us = track.race(m)
+                layer = layer or _Layer(problem, mode)
+                times_us = layer.compare(m)
             except torch.OutOfMemoryError:
                 raise AutotuneError(
                     f"{shape.n}x{shape.k} at M={m} does not fit in the GPU's memory"
@@ -62,45 +51,47 @@ def race_installed(
             if ours_us is None:
                 raise AutotuneError(f"the choice for {shape.n}x{shape.k} at M={m} gave a wrong output")
             choice = lookup(m, shape.n, shape.k, recipe=recipe, precise=precise, static=static, mode=mode)
-            yield Heat(shape, m, choice, ours_us, times_us)
+            yield BenchmarkRow(shape.name, shape.n, shape.k, m, choice, ours_us, times_us)
 
 
-class _Track:
-    """Copies of one random weight, as we hold it and as the rivals do."""
+class _Layer:
+    """Copies of one random weight, as we hold it and as the baselines do."""
 
     def __init__(self, problem: Problem, mode: Mode) -> None:
         self._problem, self._mode = problem, mode
-        self._timer = Timer(problem.n, problem.k)
+        self._timer = Timer(DENSE.cost(problem))
         self._stream = torch.cuda.Stream()
-        wide = random_rows(problem.n, problem.k, 0.02)
-        values, scale, input_scale = quantize_weight(wide, problem.recipe, static_scale(problem))
+        bf16 = random_rows(problem.n, problem.k, 0.02)
+        values, scale, input_scale = quantize_weight(bf16, problem.recipe, static_scale(problem))
         copies = range(self._timer.copies)
-        self._wide = [wide.clone() for _ in copies]
+        self._bf16 = [bf16.clone() for _ in copies]
         self._fp8 = [
             Weight(values[:, : problem.k].contiguous().clone(), scale.clone(), input_scale) for _ in copies
         ]
         self._layers = []
-        for weight in self._wide:
+        for weight in self._bf16:
             linear = nn.Linear(problem.k, problem.n, bias=False, device="meta")
             linear.weight = nn.Parameter(weight, requires_grad=False)
             options = {"recipe": problem.recipe, "precise": problem.precise, "input_scale": input_scale}
             self._layers.append(Linear.from_linear(linear, mode=mode, **options))  # type: ignore[arg-type]
 
-    def race(self, m: int) -> dict[str, float | None]:
+    def compare(self, m: int) -> dict[str, float | None]:
         torch.cuda.synchronize()
         with torch.no_grad(), torch.cuda.stream(self._stream):
             x = random_rows(m, self._problem.k, 1.0)
-            field = rivals(self._problem, x, self._wide, self._fp8)
+            variants_of = baselines(self._problem, x, self._bf16, self._fp8)
             calls: dict[tuple[str, int], Call] = {_OURS: lambda i: self._layers[i](x)}
-            calls |= {(name, i): call for name, variants in field.items() for i, call in enumerate(variants)}
-            want = torch.nn.functional.linear(x, self._wide[0])
+            calls |= {
+                (name, i): call for name, variants in variants_of.items() for i, call in enumerate(variants)
+            }
+            want = torch.nn.functional.linear(x, self._bf16[0])
             calls = {key: call for key, call in calls.items() if _works(call, want, refusable=key != _OURS)}
             if self._mode == "eager":
                 timed = self._timer.eager_us(calls, m, _ROUNDS)
             else:
                 graphs = {key: self._timer.capture(call, m)[0] for key, call in calls.items()}
                 timed = self._timer.graph_us(graphs, m, _ROUNDS)
-        names = _OURS[0], *field
+        names = _OURS[0], *variants_of
         return {
             name: min((us for (who, _), us in timed.items() if who == name), default=None) for name in names
         }

@@ -8,6 +8,7 @@ from dataclasses import asdict
 import click
 
 from autotune._errors import AutotuneError
+from autotune.benchmark.results import BenchmarkRow, own_kernel_rows, scores
 from autotune.cli import options
 from autotune.cli.database import serving_from
 from autotune.cli.output import print_json
@@ -41,7 +42,7 @@ def bench(
     db: str | None,
     as_json: bool,
 ) -> None:
-    """Race the choices that lookup gives against their rivals.
+    """Compare the choices that lookup gives with other kernels.
 
     Times whole layers on this GPU against BF16 and torch._scaled_mm, and against vLLM and DeepGEMM if they
     are installed. Nothing is tuned or stored.
@@ -51,7 +52,7 @@ def bench(
       autotune bench --model llama-8b --m 1,16,1024
     """
     from autotune._resolve import dispatch_table, gpus
-    from autotune.report.benchmark import Cell, own_kernel_cells, race_report, scores
+    from autotune.report.benchmark import benchmark_report
 
     workload = options.named_workload(model, shapes, tp, layout)
     recipe, static = workload.numerics(recipe, static or None)
@@ -63,27 +64,28 @@ def bench(
         if (device := gpus.current_device()) is None:
             raise AutotuneError("there is no GPU here, and `bench` times real kernels")
 
-        from autotune.benchmark.compare import race_installed
+        from autotune.benchmark.compare import compare_installed
 
-        heats = race_installed(workload.shapes, m, recipe=recipe, precise=precise, static=static, mode=mode)
-        with click.progressbar(
-            heats, len(workload.shapes) * len(m), label=f"Racing on {device.name}", file=sys.stderr, width=0
-        ) as timed:
-            cells = [
-                Cell(h.shape.name, h.shape.n, h.shape.k, h.m, h.choice, h.time_us, h.rivals_us) for h in timed
-            ]
-    if not cells:
+        timed = compare_installed(
+            workload.shapes, m, recipe=recipe, precise=precise, static=static, mode=mode
+        )
+        count, label = len(workload.shapes) * len(m), f"Timing on {device.name}"
+        with click.progressbar(timed, count, label=label, file=sys.stderr, width=0) as bar:
+            rows = list(bar)
+    if not rows:
         raise AutotuneError("no layer could be timed")
     if as_json:
         settings = {"gpu": device.name, "recipe": recipe, "precise": precise, "static": static, "mode": mode}
         results = {
-            "cells": [
-                vars(cell) | {"choice": vars(cell.choice), "rivals_us": dict(cell.rivals_us)}
-                for cell in cells
-            ],
-            "against": {rival: asdict(score) for rival, score in scores(cells).items()},
-            "own_kernel_cells": own_kernel_cells(cells),
+            "cells": [_as_json(row) for row in rows],
+            "against": {baseline: asdict(score) for baseline, score in scores(rows).items()},
+            "own_kernel_cells": own_kernel_rows(rows),
         }
         print_json(settings | results)
     else:
-        click.echo(race_report(cells))
+        click.echo(benchmark_report(rows))
+
+
+def _as_json(row: BenchmarkRow) -> dict[str, object]:
+    layer = {"name": row.name, "n": row.n, "k": row.k, "m": row.m}
+    return layer | {"choice": vars(row.choice), "time_us": row.time_us, "rivals_us": dict(row.baselines_us)}

@@ -7,13 +7,13 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from autotune._errors import AutotuneError
+from autotune._resolve.records import is_stale
 from autotune.cli.output import say, warn
 from autotune.engines.formats import ENGINES
 from autotune.engines.tables.export import Table, tables_of, write_tables
-from autotune.engines.tables.families import family_for
 from autotune.engines.tables.importing import FoundTable
 from autotune.engines.tables.installed import KERNEL_FILES, installed
-from autotune.engines.winners import is_stale
+from autotune.engines.tables.operation import family_for
 from autotune.report.words import counted
 from autotune_db.records import Winner
 from autotune_db.store import Store
@@ -57,10 +57,7 @@ def _engine_folder(table: Table) -> str:
 
 
 def import_tables(store: Store, tables: Sequence[FoundTable]) -> None:
-    from autotune.tuner.engine.starts import add_starts
-
-    for table in tables:
-        add_starts(store, table)
+    store.add_seeds(seed for table in tables for seed in table.seeds())
     say(f"Read {counted(len(tables), 'engine table')}. `autotune run --engine` will start from their rows.")
     if faulty := sum(table.faulty for table in tables):
         warn(f"{counted(faulty, 'faulty row')} left out; `autotune audit` says why")

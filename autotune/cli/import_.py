@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -59,16 +58,19 @@ def import_(sources: tuple[str, ...], db: str | None) -> None:
             import_tables(store, tables)
 
 
-def _merge(store: Store, winners: list[Winner], route: str) -> None:
-    from autotune.engines.winners import is_stale
+def _merge(store: Store, winners: list[Winner], description: str) -> None:
+    from autotune._resolve.precedence import illegal_picks
+    from autotune._resolve.records import is_stale, operation_for
 
     taken = {slot(winner) for winner in store.winners()}
     changed = store.merge(winners)
     added = len({slot(winner) for winner in winners} - taken)
-    say(f"Read {counted(len(winners), 'winner')} {route}")
+    say(f"Read {counted(len(winners), 'winner')} {description}")
     say(f"{added} added, {changed - added} replaced older ones, {len(winners) - changed} were no newer")
 
-    faults = Counter(fault for winner in winners for fault in _faults(winner))
+    # An engine's rows are checked when they are exported.
+    served = (winner for winner in winners if operation_for(winner.key).served)
+    faults = Counter(reason for winner in served for _, reason in illegal_picks(winner))
     for fault, count in faults.most_common(_MOST_WARNINGS):
         warn(f"{counted(count, 'config')} cannot run: {fault}")
     if others := sum(count for _, count in faults.most_common()[_MOST_WARNINGS:]):
@@ -77,23 +79,3 @@ def _merge(store: Store, winners: list[Winner], route: str) -> None:
         warn("such configs are stored, since another release may run them, and lookup passes over them")
     if stale := sum(map(is_stale, winners)):
         warn(f"{counted(stale, 'stale winner')}: timed with another Triton, or before a kernel changed")
-
-
-def _faults(winner: Winner) -> Iterator[str]:
-    """Why each of its configs that cannot run, cannot."""
-    from autotune._resolve.dispatch_table import make_problem
-    from autotune._resolve.records import as_device, config_of
-    from autotune.engines.winners import family_of
-    from autotune_kernels.legality import why_illegal
-
-    if family_of(winner):
-        return  # an engine's rows are checked when they are exported
-    layer = winner.layer
-    for pick in filter(None, (winner.fp8, winner.runner_up)):
-        try:
-            problem = make_problem(layer.n, layer.k, layer.recipe, layer.precise, layer.static)
-        except InputError as error:
-            yield str(error)
-            continue
-        if reason := why_illegal(config_of(pick), problem, as_device(winner.gpu)):
-            yield reason

@@ -31,8 +31,7 @@ def print_json(data: object) -> None:
 
 def winner_json(winner: Winner) -> dict[str, Any]:
     """The winner's entry in a JSON table, where it comes from, and whether it is stale here."""
-    from autotune._resolve.records import source_of
-    from autotune.engines.winners import is_stale
+    from autotune._resolve.records import is_stale, source_of
     from autotune_db.entries import to_entry
 
     return to_entry(winner) | {"source": source_of(winner), "stale": is_stale(winner)}

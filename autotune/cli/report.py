@@ -10,7 +10,7 @@ from autotune._errors import AutotuneError
 from autotune.cli import completion, options
 from autotune.cli.output import say, warn
 from autotune.cli.selection import select, shipped_for
-from autotune.report.words import counted, recipe_of
+from autotune.report.words import counted
 from autotune_db.location import is_address
 
 
@@ -46,7 +46,7 @@ def report(
     """
     from autotune._resolve.gpus import current_device
     from autotune._resolve.records import as_gpu
-    from autotune.report.coverage import Coverage
+    from autotune.report.coverage import Coverage, Setting, dense_winners
     from autotune.report.html.file import check_replaceable, write_report
     from autotune.report.html.study import studies
     from autotune.report.html.subject import subjects
@@ -62,14 +62,15 @@ def report(
     if gpu is None and (model or shapes) and (device := current_device()):
         shipped = shipped_for(as_gpu(device))
     coverage = Coverage(
-        w
-        for w in winners + shipped
-        if recipe in (None, w.layer.recipe) and w.layer.precise >= precise and w.layer.static >= static
+        winner
+        for winner in dense_winners(winners + shipped)
+        for setting in [Setting.of(winner)]
+        if recipe in (None, setting.recipe) and setting.precise >= precise and setting.static >= static
     )
     if coverage.unusable:
         warn(f"left out {counted(len(coverage.unusable), 'winner')} that this release cannot run")
     if not (found := studies(coverage, parts)):
-        step = "; tune these layers with `autotune run`" * bool(winners or shipped)
+        step = "; tune these layers with `autotune run`" if winners or shipped else ""
         raise AutotuneError(f"nothing to report: {if_empty}{step if model or shapes else ''}{hint}")
     for part in parts:
         if not any(study.subject in part for study in found):
@@ -79,7 +80,7 @@ def report(
 
     write_report(Path(out), render(found))
     for study in found:
-        about = [study.setting.gpu.name, recipe_of(study.winners[0].layer), study.subject.variant]
+        about = [study.setting.gpu.name, study.setting.label, study.subject.variant]
         marks = ", ".join(caveat.label.lower() for caveat in caveats(study))
         say(f"{', '.join(filter(None, about))}: {verdict(study).answer}{f' ({marks})' if marks else ''}")
     say(f"Wrote {out}")

@@ -15,7 +15,7 @@ from autotune.cli.output import note, print_json, say, winner_json
 from autotune.report.words import counted
 
 if TYPE_CHECKING:
-    from autotune.tuner.summary import Summary
+    from autotune.tuner.tune import Summary
 
 
 def _gpus(context: click.Context, option: click.Parameter, text: str | None) -> str | list[int] | None:
@@ -78,8 +78,8 @@ def run(
 ) -> None:
     """Tune a model's linear layers, and store the winners.
 
-    For each layer and each bucket of token counts, finds the fastest correct FP8 kernel and races it
-    against BF16. Stop it at any time: the next run takes up where this one left off.
+    For each layer and each bucket of token counts, finds the fastest correct FP8 kernel and compares it
+    with BF16. Stop it at any time: the next run takes up where this one left off.
 
     \b
     Examples:
@@ -114,13 +114,13 @@ def run(
         engine=engine,
         db=location,
     )
-    for line in summary._workload.notes:
+    for line in summary._notes:
         note(line)
     if as_json:
         print_json(_as_json(summary))
     else:
         if summary._winners:
-            click.echo(f"{winners_report(summary._winners, summary._workload.shapes, summary._traffic)}\n")
+            click.echo(f"{winners_report(summary._winners, summary._shapes, summary._traffic)}\n")
         for line in _closing_lines(summary):
             say(line)
         if engine and summary._winners:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from typing import TYPE_CHECKING, NamedTuple
 
 from autotune._errors import InputError
@@ -27,19 +26,10 @@ class Selection(NamedTuple):
     """To follow `if_empty`, in a command that has --gpu."""
 
     def merged(self) -> list[Winner]:
-        """Both, less each shipped winner that would outrank a user's if they were in one table."""
-        from autotune._resolve.records import bucket_of
+        """The user's winners, and the shipped ones that take no M from those."""
+        from autotune._resolve.precedence import fit_beside
 
-        own = defaultdict(list)
-        for winner in self.winners if self.shipped else ():
-            if not winner.provenance.replayed:
-                own[winner.gpu, winner.layer, winner.mode].append(bucket_of(winner))
-
-        def gives_way(winner: Winner) -> bool:
-            bucket, rivals = bucket_of(winner), own[winner.gpu, winner.layer, winner.mode]
-            return any(bucket.overlaps(rival) and bucket.precedence <= rival.precedence for rival in rivals)
-
-        kept = [winner for winner in self.shipped if not gives_way(winner)]
+        kept = fit_beside(self.shipped, self.winners) if self.shipped else []
         return sorted(self.winners + kept, key=slot) if kept else self.winners
 
 
@@ -53,8 +43,8 @@ def select(
     recipe: str | None = None,
 ) -> Selection:
     """The current winners that pass the filters, in slot order."""
+    from autotune._resolve.records import operation_for
     from autotune._resolve.shipped import shipped_gpus, shipped_models
-    from autotune.engines.winners import recipe_served
 
     wanted: tuple[Shape, ...] = ()
     if names_layers(model, shapes, tp, layout):
@@ -76,8 +66,9 @@ def select(
     sizes = {(shape.n, shape.k) for shape in wanted}
 
     def passes(winner: Winner) -> bool:
-        layer = winner.layer
-        return (not sizes or (layer.n, layer.k) in sizes) and recipe in (None, recipe_served(winner))
+        fields = winner.key.fields
+        has_size = not sizes or (fields.get("n"), fields.get("k")) in sizes
+        return has_size and recipe in (None, operation_for(winner.key).recipe(fields))
 
     return Selection([*filter(passes, winners)], wanted, if_empty, [*filter(passes, shipped)], hint)
 

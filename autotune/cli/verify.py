@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from autotune._errors import AutotuneError
-from autotune._resolve.records import as_gpu, bucket_of, is_stale, serving
+from autotune._resolve.precedence import without_split_buckets
+from autotune._resolve.records import as_gpu, bucket_of, is_stale, operation_for, setting_label, size_label
 from autotune.cli import options
 from autotune.cli.database import locate
 from autotune.cli.output import note, print_json, say, winner_json
 from autotune.cli.selection import select
-from autotune.report.words import counted, recipe_of
+from autotune.report.words import counted
 
 if TYPE_CHECKING:
     from autotune.tuner.verify import Finding
@@ -54,10 +55,8 @@ def verify(
       autotune verify
       autotune verify --model llama-8b --retune
     """
-    from autotune.engines.winners import family_of
-
     stored = select(db, None, model, shapes, tp, layout)
-    ours = [winner for winner in stored.winners if not family_of(winner)]
+    ours = [winner for winner in stored.winners if operation_for(winner.key).served]
     if stored.winners and not ours:
         raise AutotuneError(
             "the stored winners are all for an engine's kernel, and only ours can be verified"
@@ -72,11 +71,13 @@ def verify(
     from autotune_db.store import Store
 
     with closing(LocalBackend()) as backend:
-        winners = serving([winner for winner in measured if winner.gpu == as_gpu(backend.device)])
+        winners = without_split_buckets(
+            [winner for winner in measured if winner.gpu == as_gpu(backend.device)]
+        )
         if not winners:
             raise AutotuneError(f"none of the stored winners was measured on an {backend.device.name}")
         warn_if_shared(backend)
-        note(f"Racing {counted(len(winners), 'winner')} on an {backend.device.name}.")
+        note(f"Timing {counted(len(winners), 'winner')} on an {backend.device.name}.")
         findings = verifier.recheck(backend, winners, tolerance / 100)
         regressed = [finding.winner for finding in findings if finding.result == "regressed"]
         retuned, skipped = 0, []
@@ -96,18 +97,20 @@ def verify(
 
 
 def _as_json(finding: Finding) -> dict[str, Any]:
-    return vars(finding) | {"winner": winner_json(finding.winner)}
+    found = {"winner": winner_json(finding.winner), "result": finding.result, "reason": finding.reason}
+    return found | {"fp8_us": finding.best_us, "bf16_us": finding.baseline_us}
 
 
 def _moved(findings: Sequence[Finding]) -> Iterator[str]:
     for finding in findings:
         if finding.result != "holds":
-            winner, layer = finding.winner, finding.winner.layer
-            where = f"{layer.n}x{layer.k} at M={bucket_of(winner)} ({recipe_of(layer)}, {winner.mode})"
+            winner, key = finding.winner, finding.winner.key
+            where = f"{size_label(key)} at M={bucket_of(winner)} ({setting_label(key)}, {winner.mode})"
             yield f"{finding.result}: {where}: {finding.reason}"
-            if winner.fp8 and finding.fp8_us and finding.bf16_us:
-                fp8 = f"{winner.fp8.kernel} {winner.fp8.time_us:.1f} -> {finding.fp8_us:.1f} us"
-                yield f"  {fp8}, BF16 {winner.bf16_us:.1f} -> {finding.bf16_us:.1f} us"
+            if winner.best and finding.best_us and finding.baseline_us:
+                best = f"{winner.best.kernel} {winner.best.time_us:.1f} -> {finding.best_us:.1f} us"
+                baseline = f"{winner.baseline_us:.1f} -> {finding.baseline_us:.1f} us"
+                yield f"  {best}, {operation_for(key).baseline_title} {baseline}"
 
 
 def _closing_lines(

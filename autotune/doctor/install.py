@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from importlib.metadata import PackageNotFoundError, version
 
 from autotune._resolve.gpus import driver_version
-from autotune._resolve.records import _installed_triton
+from autotune._resolve.records import installed_triton
 from autotune._resolve.sources import _flag
 from autotune.doctor.findings import Finding
 
@@ -23,7 +23,7 @@ def versions() -> dict[str, str | None]:
         "fp8-autotune": _version("fp8-autotune"),
         "python": platform.python_version(),
         "torch": _version("torch"),
-        "triton": _installed_triton(),
+        "triton": installed_triton(),
         "optuna": _version("optuna"),
         "driver": None if driver == "unknown" else driver,
     }

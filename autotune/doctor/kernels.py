@@ -91,7 +91,7 @@ def _try(family: DenseFamily, device: Device | None, compiler: Worker, stopwatch
     if reason := why_illegal(config, problem, target):
         return Finding("kernels", "ok", f"{name} is not for this GPU: {reason}")
     try:
-        failure = compiler.call("compile", problem, config, timeout_s=TIMEOUT_S)
+        failure = compiler.call("compile", problem, m, config, timeout_s=TIMEOUT_S)
         why = failure and failure.detail
     except (BackendLost, WorkerLost) as lost:
         why = str(lost)

@@ -7,11 +7,12 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from autotune._resolve.buckets import buckets, standard_bucket
-from autotune._resolve.records import as_gpu, as_layer, bucket_of, is_stale, source_of
+from autotune._resolve.precedence import Span, gaps, winners_in
+from autotune._resolve.records import as_gpu, bucket_of, is_stale, size_label, source_of
 from autotune.doctor.findings import Finding
 from autotune.models.workload import Shape, Workload
-from autotune.report.coverage import Coverage, Setting, Span, gaps, winners_in
-from autotune.report.words import counted, recipe_of, tritons_of
+from autotune.report.coverage import Coverage, Setting, size_of
+from autotune.report.words import counted, tritons_of
 from autotune_db.records import Gpu, Winner
 from autotune_kernels.device import Device
 from autotune_kernels.problem import Problem
@@ -37,7 +38,7 @@ class Question(NamedTuple):
 
     def command(self, setting: Setting | None = None, winners: Sequence[Winner] = (), *more: str) -> str:
         """Tunes the layers that were asked about, or else those of `winners`, if they are few."""
-        sizes = sorted({f"{winner.layer.n}x{winner.layer.k}" for winner in winners})
+        sizes = sorted({size_label(winner.key) for winner in winners})
         few = 0 < len(sizes) <= _NAMES_SHOWN
         layers = self.layer_flags or (["--shapes", ",".join(sizes)] if few else ["--model", "MODEL"])
         numerics = setting.flags if setting else []
@@ -84,9 +85,7 @@ def check_winners(coverage: Coverage, device: Device | None, asked: Question) ->
     for setting in settings:
         yield from _check_setting(coverage, setting, asked, setting in in_use)
     if unusable := [
-        w
-        for w in coverage.unusable
-        if here in (None, w.gpu) and (not sizes or (w.layer.n, w.layer.k) in sizes)
+        w for w in coverage.unusable if here in (None, w.gpu) and (not sizes or size_of(w) in sizes)
     ]:
         message = f"lookup passes over {counted(len(unusable), 'winner')} that this release cannot run"
         retune = asked.step(Setting.of(unusable[0]), unusable)
@@ -100,12 +99,12 @@ def _has_own_winners(coverage: Coverage, setting: Setting, sizes: set[tuple[int,
 
 
 def _default_setting(gpu: Gpu, workload: Workload) -> Setting:
-    layer = as_layer(Problem(1, 1, workload.recipe or "rowwise", static=workload.static))
+    layer = Problem(1, 1, workload.recipe or "rowwise", static=workload.static)
     return Setting(gpu, layer.recipe, layer.precise, layer.static)
 
 
 def _check_setting(coverage: Coverage, setting: Setting, asked: Question, in_use: bool) -> Iterator[Finding]:
-    title = f"{setting.gpu.name}, {recipe_of(setting.layer(1, 1))}"
+    title = f"{setting.gpu.name}, {setting.label}"
     shapes = (
         asked.workload.shapes
         if asked.workload
@@ -117,7 +116,7 @@ def _check_setting(coverage: Coverage, setting: Setting, asked: Question, in_use
     winners = [winner for found in serving.values() for winner in found]
     shipped = [winner for winner in winners if source_of(winner) == "shipped"]
     if winners:
-        tuned = counted(len({winner.layer for winner in winners}), "shape")
+        tuned = counted(len({winner.key for winner in winners}), "shape")
         share = "all" if len(shipped) == len(winners) else len(shipped)
         message = f"{title}: {counted(len(winners), 'winner')} for {tuned}"
         yield Finding("winners", "ok", message + f", {share} shipped" * bool(shipped))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from autotune_db.records import Layer, Winner
+from autotune_db.records import Winner
 
 
 def printable(text: str) -> str:
@@ -18,7 +18,3 @@ def counted(count: int, noun: str) -> str:
 
 def tritons_of(winners: Iterable[Winner]) -> str:
     return f"Triton {' and '.join(sorted({winner.provenance.triton for winner in winners}))}"
-
-
-def recipe_of(layer: Layer) -> str:
-    return ", ".join([layer.recipe, *["precise"] * layer.precise, *["static"] * layer.static])

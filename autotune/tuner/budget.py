@@ -12,9 +12,9 @@ from autotune._errors import InputError
 _NUMBER = r"([0-9]+(?:\.[0-9]+)?)"
 _DURATION = re.compile(rf"(?:{_NUMBER} ?h ?)?(?:{_NUMBER} ?m(?:in)? ?)?(?:{_NUMBER} ?s)?|{_NUMBER}")
 _MAX_S = 30 * 24 * 3600
-# Searches end early by this share of the budget, up to this long, to leave time for their finals.
-_FINALS_SHARE = 0.1
-_FINALS_S = 30
+# Searches end early by this share of the budget, up to this long, to leave time to compare their leaders.
+_RESERVED_SHARE = 0.1
+_RESERVED_S = 30
 # A GPU that is busy or slow to start may hold up the others for this share of the budget, or this long.
 _PATIENCE_SHARE = 0.1
 _PATIENCE_S = 3
@@ -54,7 +54,7 @@ class Clock:
         """Whether to start nothing new, and only to decide among what has been measured."""
         if self.budget_s is None:
             return False
-        return self.elapsed_s >= self.budget_s - min(_FINALS_SHARE * self.budget_s, _FINALS_S)
+        return self.elapsed_s >= self.budget_s - min(_RESERVED_SHARE * self.budget_s, _RESERVED_S)
 
     @property
     def is_over(self) -> bool:

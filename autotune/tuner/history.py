@@ -1,21 +1,22 @@
-"""A run's dealings with the database: what is already known, and what is to be kept."""
+"""A run's view of the database: what is already known, and what is to be kept."""
 
 from __future__ import annotations
 
 import copy
 import math
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
+from functools import cache
 
-from autotune._resolve.buckets import Bucket
-from autotune._resolve.records import as_gpu, as_layer, bucket_of, config_of
-from autotune.tuner.backends.base import BenchmarkBackend, Outcome
+from autotune._resolve.buckets import Bucket, standard_bucket
+from autotune._resolve.records import as_gpu, bucket_of, config_of, key_of, problem_of
+from autotune.tuner.backends.base import BenchmarkBackend, Outcome, modes_of
 from autotune.tuner.selection import TuningResult
 from autotune_db.records import (
-    Layer,
+    Key,
     Measurement,
     Mode,
     Pick,
@@ -28,126 +29,144 @@ from autotune_db.records import (
 from autotune_db.store import Store
 from autotune_kernels.config import Config
 from autotune_kernels.legality import why_illegal
-from autotune_kernels.problem import Problem
-from autotune_kernels.registry import FAMILIES
+from autotune_kernels.operations import operation_of
+from autotune_kernels.operations.spec import AnyProblem, Hints
+
+_SIMILAR_WINNERS = 5
 
 
 class TuningHistory:
-    """Sees only its own kind of result: a replay spares a real run no work, and seeds none.
+    """Replayed and measured results are kept apart: a replay saves a real run no work, and seeds none.
 
-    With `anew`, the measurements of earlier runs are passed over. Their winners still seed the search.
+    With `anew`, the measurements of earlier runs are ignored. Their winners still seed the search.
     """
 
     def __init__(self, store: Store, backend: BenchmarkBackend, *, anew: bool = False) -> None:
         self._store, self._backend = store, backend
         self.anew = anew
-        self.decided: set[tuple[Problem, Bucket]] = set()  # by this run
-        self._own: dict[tuple[Problem, int, Stage], dict[Config, Outcome]] = {}
+        self.finished: set[tuple[AnyProblem, Bucket]] = set()  # by this run
+        self._own: dict[tuple[AnyProblem, int, Stage], dict[Config, Outcome]] = {}
         self._gpu = as_gpu(backend.device)
         self._lock = threading.Lock()
         self._run: int | None = None
         known = [w for w in store.winners() if w.provenance.replayed == backend.provenance.replayed]
-        self._winners = {(w.layer, bucket_of(w), w.mode): w for w in known if w.gpu == self._gpu}
+        self._winners = {(w.key, bucket_of(w), w.mode): w for w in known if w.gpu == self._gpu}
         self._elsewhere = [w for w in known if w.gpu != self._gpu]
 
     def shared_with(self, backend: BenchmarkBackend) -> TuningHistory:
-        """For another GPU of the same kind. The two see each other's winners, and each signs its own."""
+        """For another GPU of the same kind. The two share their winners, and each has a run of its own."""
         shared = copy.copy(self)
         shared._backend, shared._run = backend, None
         return shared
 
-    def winner(self, problem: Problem, bucket: Bucket, mode: Mode) -> Winner | None:
-        return self._winners.get((self._layer(problem), bucket, mode))
+    def winner(self, problem: AnyProblem, bucket: Bucket, mode: Mode) -> Winner | None:
+        return self._winners.get((key_of(problem), bucket, mode))
 
-    def incumbent(self, problem: Problem, bucket: Bucket, mode: Mode) -> Config | None:
-        """The stored FP8 choice, stale or not, if it is still legal."""
+    def incumbent(self, problem: AnyProblem, bucket: Bucket, mode: Mode) -> Config | None:
+        """The stored best config, stale or not, if it is still legal."""
         winner = self.winner(problem, bucket, mode)
         return None if winner is None else self._legal(winner, problem)
 
-    def is_halved(self, problem: Problem, bucket: Bucket) -> bool:
+    def is_split(self, problem: AnyProblem, bucket: Bucket) -> bool:
         return any(self.winner(problem, half, "graph") for half in bucket.halves)
 
-    def is_fresh(self, winner: Winner) -> bool:
-        same_triton = triton_minor(winner.provenance.triton) == triton_minor(self._backend.provenance.triton)
-        return same_triton and (winner.fp8 is None or self._is_current(winner.fp8))
+    def is_fresh(self, problem: AnyProblem, bucket: Bucket, mode: Mode) -> bool:
+        """Whether it has a winner that was timed with this Triton and these kernels."""
+        winner, triton = self.winner(problem, bucket, mode), self._backend.provenance.triton
+        if winner is None or triton_minor(winner.provenance.triton) != triton_minor(triton):
+            return False
+        return winner.best is None or self._is_current(winner.best, problem)
 
-    def outcomes(self, problem: Problem, m: int, stage: Stage) -> dict[Config, Outcome]:
+    def outcomes(self, problem: AnyProblem, m: int, stage: Stage) -> dict[Config, Outcome]:
         """Earlier measurements that still hold."""
         if self.anew:
             return dict(self._own.get((problem, m, stage), {}))
-        provenance = self._backend.provenance
+        origin = self._backend.provenance
         found = self._store.measurements(
-            self._gpu,
-            self._layer(problem),
-            m,
-            triton=provenance.triton,
-            replayed=provenance.replayed,
-            stage=stage,
+            self._gpu, key_of(problem), m, triton=origin.triton, replayed=origin.replayed, stage=stage
         )
-        return {config_of(r): Outcome(r.status, r.time_us, r.detail) for r in found if self._is_current(r)}
+        current = (record for record in found if self._is_current(record, problem))
+        return {
+            config_of(record): Outcome(record.status, record.time_us, record.detail) for record in current
+        }
 
-    def hints(self, problem: Problem, m: int, count: int) -> list[Config]:
-        """The winners of the most similar cells: other buckets, other shapes and other GPUs."""
-        layer = self._layer(problem)
-        with self._lock:
-            winners = [*self._winners.values(), *self._elsewhere]
-        alike = [w for w in winners if w.mode == "graph" and w.layer.precise == layer.precise]
-        alike.sort(key=lambda w: _distance(w, layer, m) + (w.gpu != self._gpu))
-        hints: dict[Config, None] = {}
-        for winner in alike:
-            if len(hints) == count:
-                break
+    def hints(self, problem: AnyProblem, bucket: Bucket) -> Hints:
+        imported = map(config_of, self._store.seeds(key_of(problem), standard_bucket(bucket.m).m))
+        similar: dict[Config, None] = {}
+        for winner in self._most_similar(problem, bucket.m):
             if config := self._legal(winner, problem):
-                hints[config] = None
-        return list(hints)
+                similar[config] = None
+            if len(similar) == _SIMILAR_WINNERS:
+                break
+        return Hints(self.incumbent(problem, bucket, "graph"), list(imported), list(similar))
 
     def add_outcomes(
-        self, problem: Problem, m: int, mode: Mode, stage: Stage, outcomes: Mapping[Config, Outcome]
+        self, problem: AnyProblem, m: int, mode: Mode, stage: Stage, outcomes: Mapping[Config, Outcome]
     ) -> None:
-        layer, hash_of = self._layer(problem), self._backend.kernel_hash
+        key, hash_of = key_of(problem), self._backend.kernel_hash
         measurements = [
-            Measurement(layer, m, mode, stage, c.kernel, c.params, hash_of(c.kernel), *outcome)
+            Measurement(key, m, mode, stage, c.kernel, c.params, hash_of(problem, c.kernel), *outcome)
             for c, outcome in outcomes.items()
         ]
         self._store.add_measurements(self._run_id(), measurements)
         if self.anew:
             self._own.setdefault((problem, m, stage), {}).update(outcomes)
 
-    def add_winners(self, problem: Problem, bucket: Bucket, results: Mapping[Mode, TuningResult]) -> None:
+    def add_winners(self, problem: AnyProblem, bucket: Bucket, results: Mapping[Mode, TuningResult]) -> None:
         winners = [self._as_winner(problem, bucket, mode, result) for mode, result in results.items()]
         self._store.add_winners(self._run_id(), winners)
         with self._lock:
-            self._winners.update({(w.layer, bucket, w.mode): w for w in winners})
-            self.decided.add((problem, bucket))
+            self._winners.update({(w.key, bucket, w.mode): w for w in winners})
+            self.finished.add((problem, bucket))
 
-    def add_finals(self, problem: Problem, results: Mapping[Mode, TuningResult]) -> None:
-        """These mark a cell as done, so they are the last of it to be stored."""
+    def add_comparisons(self, problem: AnyProblem, results: Mapping[Mode, TuningResult]) -> None:
+        """A later run takes these as the sign that a task is done, so they are stored last."""
         for mode, result in results.items():
-            for m, outcomes in result.races:
+            for m, outcomes in result.outcomes.items():
                 self.add_outcomes(problem, m, mode, "final", outcomes)
 
-    def winners_of(self, tasks: Iterable[tuple[Problem, Bucket]]) -> tuple[Winner, ...]:
-        """Those of the cells, and of their halves."""
+    def winners_of(self, tasks: Iterable[tuple[AnyProblem, Bucket]]) -> tuple[Winner, ...]:
+        """The winners of these buckets, and of their halves."""
         parts = dict.fromkeys((problem, part) for problem, bucket in tasks for part in bucket.parts())
-        found = (self.winner(*task, mode) for task in parts for mode in self._backend.modes)
+        found = (self.winner(*part, mode) for part in parts for mode in modes_of(self._backend, part[0]))
         return tuple(filter(None, found))
 
-    def _as_winner(self, problem: Problem, bucket: Bucket, mode: Mode, result: TuningResult) -> Winner:
+    def _most_similar(self, problem: AnyProblem, m: int) -> Iterator[Winner]:
+        """The operation's graph winners, nearest first. Another GPU counts as one doubling of a size."""
+
+        @cache
+        def distance_to(key: Key) -> float:
+            try:
+                return operation_of(problem).distance(problem, problem_of(key))
+            except ValueError:
+                return math.inf
+
+        def distance(winner: Winner) -> float:
+            return (
+                distance_to(winner.key) + abs(math.log2(bucket_of(winner).m / m)) + (winner.gpu != self._gpu)
+            )
+
+        with self._lock:
+            winners = [*self._winners.values(), *self._elsewhere]
+        alike = (w for w in winners if w.mode == "graph" and w.key.operation == problem.operation)
+        return (winner for winner in sorted(alike, key=distance) if distance_to(winner.key) < math.inf)
+
+    def _as_winner(self, problem: AnyProblem, bucket: Bucket, mode: Mode, result: TuningResult) -> Winner:
         def pick(config: Config | None) -> Pick | None:
             if config is None:
                 return None
-            kernel_hash = self._backend.kernel_hash(config.kernel)
-            return Pick(config.kernel, config.params, kernel_hash, result.times_us[config])
+            kernel_hash = self._backend.kernel_hash(problem, config.kernel)
+            return Pick(config.kernel, config.params, kernel_hash, result.time_us(config))
 
         return Winner(
             self._gpu,
-            self._layer(problem),
+            key_of(problem),
             *bucket,
             mode,
-            "fp8" if result.fp8_wins else "bf16",
-            result.times_us[result.baseline],
-            pick(result.best),
-            pick(result.runner_up),
+            result.selection.beats_baseline,
+            result.time_us(operation_of(problem).baseline),
+            pick(result.selection.best),
+            pick(result.selection.runner_up),
             self._dated(self.winner(problem, bucket, mode)),
         )
 
@@ -169,18 +188,10 @@ class TuningHistory:
                 self._run = self._store.start_run(self._gpu, self._backend.provenance)
             return self._run
 
-    def _layer(self, problem: Problem) -> Layer:
-        return as_layer(problem)
+    def _is_current(self, record: Pick | Measurement, problem: AnyProblem) -> bool:
+        is_known = record.kernel in operation_of(problem).families
+        return is_known and record.kernel_hash == self._backend.kernel_hash(problem, record.kernel)
 
-    def _is_current(self, record: Pick | Measurement) -> bool:
-        return record.kernel in FAMILIES and record.kernel_hash == self._backend.kernel_hash(record.kernel)
-
-    def _legal(self, winner: Winner, problem: Problem) -> Config | None:
-        config = None if winner.fp8 is None else config_of(winner.fp8)
+    def _legal(self, winner: Winner, problem: AnyProblem) -> Config | None:
+        config = None if winner.best is None else config_of(winner.best)
         return None if config is None or why_illegal(config, problem, self._backend.device) else config
-
-
-def _distance(winner: Winner, layer: Layer, m: int) -> float:
-    """In doublings. M and N set the number of tiles, which matters more than their depth K."""
-    ratios = bucket_of(winner).m / m, winner.layer.n / layer.n, (winner.layer.k / layer.k) ** 0.25
-    return sum(abs(math.log2(ratio)) for ratio in ratios)

@@ -8,11 +8,13 @@ from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
 from autotune._errors import AutotuneWarning
 from autotune.tuner.backends.base import BackendLost, BenchmarkBackend, Outcome, warn_if_shared
 from autotune.tuner.budget import Clock
 from autotune.tuner.history import TuningHistory
-from autotune.tuner.progress import Bar
 from autotune.tuner.scheduling import DevicePool, Job, device_pools
 from autotune.tuner.search import quiet_optuna
 from autotune.tuner.selection import NoResult
@@ -26,8 +28,6 @@ _TICK_S = 0.1
 class Run:
     """Only this process writes to the database, wherever the GPUs are."""
 
-    buckets_overlap = False
-
     def __init__(
         self,
         store: Store,
@@ -40,14 +40,14 @@ class Run:
         self._clock = clock or Clock()
         self._tasks = list(dict.fromkeys(job.task for job in jobs))
         self._store = store
-        self._pools = device_pools(
-            backends, jobs, in_order=self.buckets_overlap or self._clock.budget_s is not None
-        )
+        self._pools = device_pools(backends, jobs, in_order=self._clock.budget_s is not None)
         self._tuners: dict[BenchmarkBackend, TaskTuner] = {}
         for pool in self._pools:
-            history = self._history(store, pool.backends[0], anew)
+            history = TuningHistory(store, pool.backends[0], anew=anew)
             for backend in pool.backends:
-                self._tuners[backend] = self._tuner(backend, history.shared_with(backend))
+                self._tuners[backend] = TaskTuner(
+                    backend, history.shared_with(backend), self._clock, self._count
+                )
         self._lock = threading.Lock()
         self._running: dict[Future[bool], tuple[DevicePool, BenchmarkBackend, Job]] = {}
         self._worked: dict[tuple[DevicePool, TuningTask], bool] = {}
@@ -69,9 +69,8 @@ class Run:
 
     @property
     def skipped(self) -> list[str]:
-        several = len(self._pools) > 1
         return [
-            f"{task}{f' on {pool.device.name}' * several}: {reason}"
+            f"{task} on {pool.device.name}: {reason}" if len(self._pools) > 1 else f"{task}: {reason}"
             for (pool, task), reason in self._skipped.items()
         ]
 
@@ -86,33 +85,25 @@ class Run:
         verb = "Replaying" if backends[0].provenance.replayed else "Tuning"
         with (
             quiet_optuna(),
-            Bar(verb, len(self._tasks) * len(self._pools), self._clock, show_progress) as bar,
-            ThreadPoolExecutor(sum(backend.concurrency for backend in backends)) as concurrency,
+            _ProgressBar(verb, len(self._tasks) * len(self._pools), self._clock, show_progress) as bar,
+            ThreadPoolExecutor(sum(backend.concurrency for backend in backends)) as threads,
         ):
             try:
-                self._work(concurrency, bar)
+                self._work(threads, bar)
             except BaseException:
                 self._close()
                 raise
             if self._running:
                 self._abandon()
             else:
-                for backend in (
-                    backend for pool in self._pools for backend in pool.alive if backend in alone
-                ):
+                for backend in (b for pool in self._pools for b in pool.alive if b in alone):
                     warn_if_shared(backend)  # another process may have come since the start
 
-    def _history(self, store: Store, backend: BenchmarkBackend, anew: bool) -> TuningHistory:
-        return TuningHistory(store, backend, anew=anew)
-
-    def _tuner(self, backend: BenchmarkBackend, history: TuningHistory) -> TaskTuner:
-        return TaskTuner(backend, history, self._clock, self._count)
-
-    def _work(self, concurrency: ThreadPoolExecutor, bar: Bar) -> None:
+    def _work(self, threads: ThreadPoolExecutor, bar: _ProgressBar) -> None:
         while not self._clock.is_over:
             for pool in [] if self._clock.is_up else self._pools:
                 for backend, job in pool.assign():
-                    self._running[concurrency.submit(self._tuners[backend].tune, *job)] = pool, backend, job
+                    self._running[threads.submit(self._tuners[backend].tune, *job)] = pool, backend, job
             if not self._running:
                 return
             for future in wait(self._running, _TICK_S, FIRST_COMPLETED).done:
@@ -133,7 +124,7 @@ class Run:
         except Exception as error:
             if backend in pool.alive or isinstance(error, StorageError):
                 raise
-            # Another lane found the bench lost, and it was closed under this one.
+            # Another job found the backend lost, and it was closed while this one ran.
             self._lose(pool, backend, job, BackendLost(error))
         pool.finish(backend, job)
 
@@ -152,10 +143,10 @@ class Run:
         """Ends the jobs that outlast the budget. Their measurements are stored, for the next run."""
         self._close()
         for future, (pool, backend, job) in list(self._running.items()):
-            # Any other error is only how a job learns that its bench has closed.
+            # Any other error is only how a job learns that its backend has closed.
             if isinstance(future.exception(), StorageError | None):
                 self._collect(future)
-            elif job.task in self._tuners[backend].history.decided:
+            elif job.task in self._tuners[backend].history.finished:
                 self._worked[pool, job.task] = True
 
     def _close(self) -> None:
@@ -167,3 +158,33 @@ class Run:
     def _count(self, outcome: Outcome) -> None:
         with self._lock:
             self.statuses[outcome.status] += 1
+
+
+class _ProgressBar:
+    """Fills with the buckets done or, under a budget, with the time spent."""
+
+    def __init__(self, verb: str, buckets: int, clock: Clock, visible: bool) -> None:
+        self._buckets, self._clock = buckets, clock
+        self._progress = Progress(
+            TextColumn(verb),
+            BarColumn(),
+            TextColumn("{task.description}"),
+            TimeElapsedColumn(),
+            console=Console(stderr=True),
+            disable=not visible,
+        )
+        self._task = self._progress.add_task("", total=clock.budget_s or buckets)
+
+    def __enter__(self) -> _ProgressBar:
+        self._progress.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._progress.stop()
+
+    def show(self, buckets: int, configs: int) -> None:
+        self._progress.update(
+            self._task,
+            completed=self._clock.elapsed_s if self._clock.budget_s else buckets,
+            description=f"{buckets}/{self._buckets} buckets, {configs} configs",
+        )

@@ -12,14 +12,15 @@ from autotune.tuner.backends.base import BenchmarkBackend
 from autotune.tuner.task import BATCH, TuningTask
 from autotune_db.records import triton_minor
 from autotune_kernels.device import Device
-from autotune_kernels.problem import Problem
+from autotune_kernels.operations import operation_of
+from autotune_kernels.operations.spec import AnyProblem
 
 TRIALS = 40
-# More than any cell has, so that a budget ends the search unless the space does.
+# More than any task has, so that a budget ends the search unless the space does.
 _MOST_TRIALS = TRIALS << 8
 
 Weights = Mapping[TuningTask, float]
-"""The time that the model is expected to spend in each cell, in any one unit."""
+"""The time that the model is expected to spend in each task, in any one unit."""
 
 
 class Job(NamedTuple):
@@ -27,12 +28,12 @@ class Job(NamedTuple):
     trials: int
 
 
-def layer_weights(problem: Problem, count: int, ms: Iterable[int] | None) -> Weights:
+def problem_weights(problem: AnyProblem, count: int, ms: Iterable[int] | None) -> Weights:
     """With nothing known of the traffic, each bucket is taken to serve as many tokens as any other."""
     return {TuningTask(problem, b): count * _rough_us(problem, b.m) / b.m for b in buckets(ms)}
 
 
-def traffic_weights(problem: Problem, calls: Mapping[int, int]) -> Weights:
+def traffic_weights(problem: AnyProblem, calls: Mapping[int, int]) -> Weights:
     """The usual bucket of each M that ran. An M with most of its bucket's calls ends a bucket of its own."""
     totals: Counter[Bucket] = Counter()
     for m, count in calls.items():
@@ -46,10 +47,10 @@ def traffic_weights(problem: Problem, calls: Mapping[int, int]) -> Weights:
     return weights
 
 
-def by_layer(tasks: Iterable[TuningTask], trials: int | None) -> list[Job]:
-    """The order that finishes soonest. A layer's buckets keep theirs, so that each seeds the next."""
+def by_problem(tasks: Iterable[TuningTask], trials: int | None) -> list[Job]:
+    """The order that finishes soonest. A problem's buckets keep theirs, so that each seeds the next."""
     # The largest first: it takes longest, and should not be left to finish alone.
-    order = sorted(tasks, key=lambda task: -task.problem.n * task.problem.k)
+    order = sorted(tasks, key=lambda task: -task.operation.cost(task.problem).weight_bytes)
     return [Job(task, trials or TRIALS) for task in order]
 
 
@@ -58,21 +59,22 @@ def heaviest_first(weights: Weights, trials: int | None) -> list[Job]:
 
 
 def deepening(weights: Weights, trials: int | None) -> list[Job]:
-    """For a run that may be stopped anywhere: one batch for every cell, then the usual search, then more."""
+    """For a run that may be stopped anywhere: one batch for every task, then the usual search, then more."""
     most = trials or _MOST_TRIALS
     depths = sorted({min(depth, most) for depth in (BATCH, *(TRIALS << i for i in range(9)), most)})
     jobs = [Job(task, depth) for depth in depths for task in weights]
-    # Past the usual search each doubling finds much less, so only a far heavier cell gets one out of turn.
+    # Past the usual search each doubling finds much less, so only a far heavier task gets one out of turn.
     return sorted(jobs, key=lambda job: (min(job.trials, TRIALS + 1), -weights[job.task] / job.trials**3))
 
 
-def _rough_us(problem: Problem, m: int) -> float:
+def _rough_us(problem: AnyProblem, m: int) -> float:
     """A launch, and the longer of reading the weight and multiplying by it on an H100. Only for ordering."""
-    return 3 + problem.n * problem.k * max(1 / 2.8e6, 2 * m / 1.2e9)
+    weight_bytes, products_per_token = operation_of(problem).cost(problem)
+    return 3 + max(weight_bytes / 2.8e6, 2 * m * products_per_token / 1.2e9)
 
 
 class DevicePool:
-    """A winner holds only for the kind of GPU that timed it, so every crew does all the jobs.
+    """The GPUs of one kind. A winner holds only for the kind that timed it, so each pool does every job.
 
     Used from one thread.
     """
@@ -80,20 +82,20 @@ class DevicePool:
     def __init__(
         self, backends: Sequence[BenchmarkBackend], jobs: Sequence[Job], in_order: bool = False
     ) -> None:
-        """With `in_order`, no job gives way to a later one, even if its layer is being worked on."""
+        """With `in_order`, a job never waits for another bucket of its problem, so none is overtaken."""
         self._in_order = in_order
         self.backends = tuple(backends)
         self.device = backends[0].device
         self.waiting = list(jobs)
         self._running: dict[BenchmarkBackend, list[TuningTask]] = {backend: [] for backend in backends}
-        self._home: dict[Problem, BenchmarkBackend] = {}
+        self._home: dict[AnyProblem, BenchmarkBackend] = {}
 
     @property
     def alive(self) -> list[BenchmarkBackend]:
         return list(self._running)
 
     def assign(self) -> Iterator[tuple[BenchmarkBackend, Job]]:
-        """Hands out jobs, in their order, until no free lane can take one."""
+        """Hands out jobs, in their order, until no backend has room for one."""
         while found := self._next():
             backend, job = found
             self.waiting.remove(job)
@@ -106,7 +108,7 @@ class DevicePool:
             self._running[backend].remove(job.task)
 
     def lose(self, backend: BenchmarkBackend, job: Job) -> bool:
-        """The job is the next to be done, elsewhere. True the first time for this bench."""
+        """The job is the next to be done, elsewhere. True the first time for this backend."""
         self.waiting.insert(0, job)
         return self._running.pop(backend, None) is not None
 
@@ -118,16 +120,16 @@ class DevicePool:
         if not free:
             return None
         tasks = {task for running in self._running.values() for task in running}
-        layers = set() if self._in_order else {task.problem for task in tasks}
-        # A layer's buckets go one at a time, to seed each other, unless that would leave a whole GPU idle.
+        busy = {t.problem for t in tasks if not (self._in_order or t.operation.parallel_buckets)}
+        # A problem's buckets go one at a time, to seed each other, unless that would leave a whole GPU idle.
         job = next(
-            (job for job in self.waiting if job.task.problem not in layers and job.task not in tasks), None
+            (job for job in self.waiting if job.task.problem not in busy and job.task not in tasks), None
         )
         if job is None and not all(self._running.values()):
             job = next((job for job in self.waiting if job.task not in tasks), None)
         if job is None:
             return None
-        # Where the layer ran last, its weights are still on the GPU and its kernels compiled.
+        # Where the problem ran last, its weights are still on the GPU and its kernels compiled.
         home = self._home.get(job.task.problem)
         return min(free, key=lambda backend: (len(self._running[backend]), backend is not home)), job
 

@@ -7,7 +7,7 @@ import math
 import random
 import warnings
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -16,39 +16,41 @@ import optuna
 from optuna.distributions import BaseDistribution, IntDistribution
 from optuna.trial import TrialState
 
-from autotune.engines.tables.families import ENGINE_FAMILIES
 from autotune.tuner.backends.base import Outcome, times
 from autotune_kernels.config import Config
-from autotune_kernels.problem import Problem
-from autotune_kernels.registry import FAMILIES
+from autotune_kernels.operations import operation_of
+from autotune_kernels.operations.spec import AnyProblem, Seed
 
-_SEARCHABLE = {**FAMILIES, **ENGINE_FAMILIES}
+# A variant whose best is this much slower than the leader gets 1/e as many of Optuna's trials.
+_PATIENCE = 0.06
 
 
-class Kind(NamedTuple):
-    """Configs that behave alike. The host pays for each launch, so their number sets a kind apart."""
+class Variant(NamedTuple):
+    """The configs of one family that behave alike, and so are searched together."""
 
     kernel: str
-    one_launch: bool
+    group: Hashable
 
 
-def kind_of(config: Config, problem: Problem) -> Kind:
-    return Kind(config.kernel, _SEARCHABLE[config.kernel].input_scaling(config.params, problem) is None)
+def variant_of(config: Config, problem: AnyProblem) -> Variant:
+    return Variant(
+        config.kernel, operation_of(problem).families[config.kernel].variant(config.params, problem)
+    )
 
 
-def point_of(config: Config) -> dict[str, int]:
-    """Each parameter's place among its values."""
-    parameters = _SEARCHABLE[config.kernel].parameters
-    return {name: values.index(config.params[name]) for name, values in parameters.items()}
+def point_of(config: Config, problem: AnyProblem) -> dict[str, int]:
+    """Each parameter's place among its family's values. One with an unlisted value is left out."""
+    parameters, p = operation_of(problem).families[config.kernel].parameters, config.params
+    return {name: values.index(p[name]) for name, values in parameters.items() if p.get(name) in values}
 
 
 class Grid:
-    """The configs of one kind. Few points of the grid are legal, so moves snap to those that are."""
+    """The configs of one variant. Few points of the grid are legal, so moves snap to those that are."""
 
-    def __init__(self, configs: Sequence[Config]) -> None:
-        self._configs = configs
-        self._names = list(point_of(configs[0]))
-        self._points = np.array([list(point_of(config).values()) for config in configs])
+    def __init__(self, configs: Sequence[Config], problem: AnyProblem) -> None:
+        self._configs, self._problem = configs, problem
+        self._names = list(point_of(configs[0], problem))
+        self._points = np.array([list(point_of(config, problem).values()) for config in configs])
         # A tile's shape decides most of its time, so snapping changes it last.
         self._weights = np.array([3 if name.startswith(("block_", "fold")) else 1 for name in self._names])
 
@@ -64,7 +66,7 @@ class Grid:
 
     def neighbours(self, config: Config) -> Iterator[Config]:
         """For each parameter and direction, the nearest config that has moved that way; tiles first."""
-        point = point_of(config)
+        point = point_of(config, self._problem)
         distances = self._distances(point)
         for axis, name in enumerate(self._names):
             for moved in (self._points[:, axis] > point[name], self._points[:, axis] < point[name]):
@@ -76,17 +78,6 @@ class Grid:
         target = np.array([point[self._names[axis]] for axis in axes])
         distances: np.ndarray = np.abs(self._points[:, axes] - target) @ self._weights[axes]
         return distances
-
-
-def grids(configs: Sequence[Config], problem: Problem) -> dict[Kind, Grid]:
-    by_kind = defaultdict(list)
-    for config in configs:
-        by_kind[kind_of(config, problem)].append(config)
-    return {kind: Grid(members) for kind, members in by_kind.items()}
-
-
-# A kind whose best is this much slower than the leader gets 1/e as many of Optuna's trials.
-_PATIENCE = 0.06
 
 
 @contextmanager
@@ -102,7 +93,7 @@ def quiet_optuna() -> Iterator[None]:
 
 
 class _Study:
-    """Optuna's model of one kind. It lives in memory, and is rebuilt from stored measurements to resume."""
+    """Optuna's model of one variant. It is in memory, and is rebuilt from stored measurements to resume."""
 
     def __init__(self, grid: Grid, seed: int) -> None:
         self._distributions: dict[str, BaseDistribution] = {
@@ -117,8 +108,7 @@ class _Study:
         self._study.tell(trial, state=TrialState.FAIL)
         return trial.params
 
-    def tell(self, config: Config, time_us: float | None) -> None:
-        point = point_of(config)
+    def tell(self, point: Mapping[str, int], time_us: float | None) -> None:
         trial = optuna.trial.create_trial(
             params={name: point[name] for name in self._distributions},
             distributions=self._distributions,
@@ -134,37 +124,31 @@ class Search:
     No config is proposed twice, and none from outside `space`.
     """
 
-    def __init__(self, space: Sequence[Config], problem: Problem, seed: int = 0) -> None:
+    def __init__(self, space: Sequence[Config], problem: AnyProblem, seed: int = 0) -> None:
         self._space = dict.fromkeys(space)
         self._problem = problem
-        self._grids = grids(space, problem)
-        self._studies = {kind: _Study(grid, seed) for kind, grid in self._grids.items()}
+        members = defaultdict(list)
+        for config in space:
+            members[self._variant_of(config)].append(config)
+        self._grids = {variant: Grid(configs, problem) for variant, configs in members.items()}
+        self._studies = {variant: _Study(grid, seed) for variant, grid in self._grids.items()}
         self._random = random.Random(seed)
         self._seeds: list[Config] = []
         self._taken: set[Config] = set()
         self.outcomes: dict[Config, Outcome] = {}
 
-    def seed(self, configs: Iterable[Config]) -> None:
-        """Queues the config nearest to each of these, which must be legal somewhere."""
-        for config in configs:
-            if grid := self._grids.get(kind_of(config, self._problem)):
-                self._seeds += filter(None, [grid.nearest(point_of(config))])
-
-    def seed_every_kind(self, guesses: Iterable[Config]) -> None:
-        """Queues, for each kind, the config nearest to its family's guess."""
-        for guess in guesses:
-            for kind, grid in self._grids.items():
-                if kind.kernel == guess.kernel:
-                    parameters = FAMILIES[guess.kernel].parameters
-                    known = {name: value for name, value in guess.params.items() if value in parameters[name]}
-                    point = {name: parameters[name].index(value) for name, value in known.items()}
-                    self._seeds += filter(None, [grid.nearest(point)])
+    def seed(self, seeds: Iterable[Seed]) -> None:
+        """Queues the config nearest to each of these."""
+        for config, every_variant in seeds:
+            for variant, grid in self._grids.items():
+                if variant.kernel == config.kernel and (every_variant or variant == self._variant_of(config)):
+                    self._seeds += filter(None, [grid.nearest(point_of(config, self._problem))])
 
     def tell(self, config: Config, outcome: Outcome) -> None:
         if config in self._space and config not in self.outcomes:
             self._taken.add(config)
             self.outcomes[config] = outcome
-            self._studies[kind_of(config, self._problem)].tell(config, outcome.time_us)
+            self._studies[self._variant_of(config)].tell(point_of(config, self._problem), outcome.time_us)
 
     def ask(self, count: int) -> list[Config]:
         """Up to `count` new configs; none once the space is used up."""
@@ -173,6 +157,9 @@ class Search:
             batch = self._take(self._steps(), count - count // 3)
             batch += self._take(self._proposals(), count - len(batch))
         return batch
+
+    def _variant_of(self, config: Config) -> Variant:
+        return variant_of(config, self._problem)
 
     def _take(self, candidates: Iterable[Config], count: int) -> list[Config]:
         batch = []
@@ -183,18 +170,20 @@ class Search:
 
     def _steps(self) -> Iterator[Config]:
         for config in itertools.islice(times(self.outcomes), 3):
-            yield from self._grids[kind_of(config, self._problem)].neighbours(config)
+            yield from self._grids[self._variant_of(config)].neighbours(config)
 
     def _proposals(self) -> Iterator[Config]:
-        best: dict[Kind, float] = {}
+        best: dict[Variant, float] = {}
         for config, time_us in times(self.outcomes).items():
-            best.setdefault(kind_of(config, self._problem), time_us)
+            best.setdefault(self._variant_of(config), time_us)
         leader = min(best.values(), default=1.0)
-        # A kind with no working config yet counts as a fifth behind.
-        lag = {kind: min(best.get(kind, 1.2 * leader) / leader - 1, 1) for kind in self._grids}
+        # A variant with no working config yet counts as a fifth behind.
+        lag = {variant: min(best.get(variant, 1.2 * leader) / leader - 1, 1) for variant in self._grids}
         while lag:
-            [kind] = self._random.choices(list(lag), [math.exp(-value / _PATIENCE) for value in lag.values()])
-            if proposal := self._grids[kind].nearest(self._studies[kind].ask(), self._taken):
+            [variant] = self._random.choices(
+                list(lag), [math.exp(-value / _PATIENCE) for value in lag.values()]
+            )
+            if proposal := self._grids[variant].nearest(self._studies[variant].ask(), self._taken):
                 yield proposal
             else:
-                del lag[kind]
+                del lag[variant]

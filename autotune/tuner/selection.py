@@ -1,128 +1,75 @@
-"""Turns a search's leaders into a verdict. The least of many noisy times flatters, so they race anew."""
+"""Times a search's leaders again, side by side, and has the operation pick the winner.
+
+The least of many noisy times is too low, so the search's own times are never stored with a winner.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from autotune._resolve.buckets import Bucket
 from autotune.tuner.backends.base import BenchmarkBackend, Outcome, times
-from autotune.tuner.search import kind_of
 from autotune_db.records import Mode
-from autotune_kernels.config import BF16, Config
-from autotune_kernels.problem import Problem
-from autotune_kernels.registry import FAMILIES
-
-# FP8 must beat BF16, and a newcomer the incumbent, by more than the noise.
-MARGIN = 1.03
-
-_LEADERS = 4
-# A bucket is worth halving if its leader gains this much at the top, but keeps less than this share below.
-_CLEAR_GAIN = 1.1
-_KEPT_SHARE = 0.8
-# The most that one kind of config costs the host beyond another.
-_HOST_SPREAD_US = 100
-# How much slower a search's time can be for having been taken on a throttled card.
-_THROTTLE_SPREAD = 1.15
+from autotune_kernels.config import Config
+from autotune_kernels.operations import operation_of
+from autotune_kernels.operations.selection import Comparison, Selection
+from autotune_kernels.operations.spec import AnyProblem
 
 
 class NoResult(Exception):
-    """The bucket cannot be decided. The message says why."""
+    """The bucket cannot be given a winner. The message says why."""
 
 
-class Race(NamedTuple):
-    m: int
-    outcomes: dict[Config, Outcome]
+class TuningResult(NamedTuple):
+    selection: Selection
+    outcomes: Mapping[int, Mapping[Config, Outcome]]
+    """Those of the baseline and the finalists at each M, the top of the bucket first."""
+
+    def time_us(self, config: Config) -> float:
+        return times(next(iter(self.outcomes.values())))[config]
 
 
-@dataclass(frozen=True)
-class TuningResult:
-    """`times_us` holds BF16 and the FP8 configs that were right at every end, as timed at the top."""
-
-    fp8_wins: bool
-    best: Config | None
-    runner_up: Config | None
-    times_us: Mapping[Config, float]
-    races: tuple[Race, ...]
-    baseline: Config = BF16
-
-    @property
-    def lead_fades(self) -> bool:
-        """Whether the config that is fastest at the top serves the bucket's other end badly."""
-        leader = next((config for config in self.times_us if config != BF16), BF16)
-        ends = [times(race.outcomes) for race in self.races]
-        gains = [end[BF16] / end[leader] for end in ends]
-        return gains[0] >= _CLEAR_GAIN and min(gains) < max(MARGIN, _KEPT_SHARE * gains[0])
+def comparison_points(problem: AnyProblem, bucket: Bucket) -> list[int]:
+    """The values of M at which a winner must hold, the top of the bucket first."""
+    return [bucket.m, *operation_of(problem).inner_points(bucket.m_min, bucket.m), *bucket.other_ends]
 
 
-def finalists(searched: Mapping[Config, float], problem: Problem, mode: Mode) -> list[Config]:
-    """From the search's times, fastest first. The best portable config always runs, to be the runner-up."""
-    least_us = min(searched.values(), default=0.0)
-    if mode == "graph":
-        # A throttled card can favour another tile or family than the search's cool one did.
-        tiles = _best_of_each(searched, lambda c: (c.kernel, *map(c.params.get, ("block_m", "block_n"))))
-        field = list(dict.fromkeys([*list(searched)[:2], *tiles, *searched]))[:_LEADERS]
-        near = (config for config, time_us in searched.items() if time_us <= least_us * _THROTTLE_SPREAD)
-        field += _best_of_each(near, lambda config: config.kernel)
-    else:
-        near = (config for config, time_us in searched.items() if time_us <= least_us + _HOST_SPREAD_US)
-        field = _best_of_each(near, lambda config: kind_of(config, problem))
-    return list(dict.fromkeys(field + portable(searched)[:1]))
-
-
-def _best_of_each(fastest_first: Iterable[Config], group_of: Callable[[Config], object]) -> list[Config]:
-    best: dict[object, Config] = {}
-    for config in fastest_first:
-        best.setdefault(group_of(config), config)
-    return list(best.values())
-
-
-def race_across(
+def rebenchmark(
     backend: BenchmarkBackend,
-    problem: Problem,
-    ms: Iterable[int],
-    mode: Mode,
-    baseline: Config,
-    rivals: Iterable[Config],
-) -> tuple[list[Race], list[Config]]:
-    """A race at each M, and the configs that were right in them all. One that fails runs in no later race."""
-    running = list(dict.fromkeys([baseline, *rivals]))
-    races = []
-    for m in ms:
-        outcomes = backend.compare(problem, m, mode, running)
-        if outcomes is None:
-            continue
-        if outcomes[baseline].status != "ok":
-            name = "BF16" if baseline == BF16 else "the engine's default"
-            raise NoResult(f"{name} could not be timed at M={m}: {outcomes[baseline].detail}")
-        races.append(Race(m, outcomes))
-        running = [config for config in running if outcomes[config].status == "ok"]
-    return races, running
-
-
-def decide(
-    backend: BenchmarkBackend,
-    problem: Problem,
+    problem: AnyProblem,
     bucket: Bucket,
     mode: Mode,
-    field: list[Config],
+    searched: Mapping[Config, float],
     incumbent: Config | None,
 ) -> TuningResult:
-    """Races the field against BF16 and the incumbent, at the top of the bucket and then at its other ends."""
-    rivals = [*field, *filter(None, [incumbent])]
-    races, running = race_across(backend, problem, (bucket.m, *bucket.other_ends), mode, BF16, rivals)
-    ends = [times(race.outcomes) for race in races]
-    top = {config: time_us for config, time_us in ends[0].items() if config in running}
-    fp8 = [config for config in top if config != BF16]
-    ahead = [config for config in fp8 if all(end[config] * MARGIN <= end[BF16] for end in ends)]
-    pool = ahead or fp8
-    best = pool[0] if pool else None
-    if best and incumbent in pool and top[incumbent] <= top[best] * MARGIN:
-        best = incumbent
-    runner_up = next((config for config in portable(fp8) if config != best), None)
-    return TuningResult(bool(ahead), best, runner_up, top, tuple(races))
+    """`searched` has the search's times, fastest first."""
+    operation, ms = operation_of(problem), comparison_points(problem, bucket)
+    finalists = operation.finalists(problem, ms, backend.device, mode, searched)
+    # The best portable config is always timed, so that there is a runner-up.
+    portable = next(filter(operation.is_portable, searched), None)
+    configs = [*finalists, *filter(None, [portable, incumbent])]
+    outcomes, survivors = _compare_at(backend, problem, ms, mode, configs)
+    times_us = {m: times(found) for m, found in outcomes.items()}
+    comparison = Comparison(times_us, operation.baseline, survivors, incumbent)
+    return TuningResult(operation.select(problem, backend.device, comparison), outcomes)
 
 
-def portable(configs: Iterable[Config]) -> list[Config]:
-    return [config for config in configs if FAMILIES[config.kernel].portable]
+def _compare_at(
+    backend: BenchmarkBackend, problem: AnyProblem, ms: Iterable[int], mode: Mode, configs: Iterable[Config]
+) -> tuple[dict[int, dict[Config, Outcome]], list[Config]]:
+    """The outcomes at each M, and the configs that were right at all of them. One that fails is dropped."""
+    operation = operation_of(problem)
+    baseline, outcomes = operation.baseline, {}
+    survivors = [config for config in dict.fromkeys(configs) if config != baseline]
+    for m in ms:
+        found = backend.compare(problem, m, mode, [baseline, *survivors])
+        if found is None:
+            continue
+        if found[baseline].status != "ok":
+            raise NoResult(
+                f"{operation.baseline_title} could not be timed at M={m}: {found[baseline].detail}"
+            )
+        outcomes[m] = found
+        survivors = [config for config in survivors if found[config].status == "ok"]
+    return outcomes, survivors

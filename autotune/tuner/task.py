@@ -1,34 +1,37 @@
-"""Tunes one layer in one bucket: search, finals, verdict."""
+"""Tunes one problem in one bucket: searches, times the leaders again, and stores the winners."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from autotune._resolve.buckets import Bucket
-from autotune.tuner.backends.base import OUT_OF_MEMORY, BenchmarkBackend, Outcome, times
+from autotune._resolve.records import key_of, size_label
+from autotune.tuner.backends.base import OUT_OF_MEMORY, BenchmarkBackend, Outcome, modes_of, times
 from autotune.tuner.budget import Clock
 from autotune.tuner.history import TuningHistory
 from autotune.tuner.search import Search
-from autotune.tuner.selection import NoResult, TuningResult, decide, finalists, portable
-from autotune_db.records import Mode
+from autotune.tuner.selection import NoResult, comparison_points, rebenchmark
 from autotune_kernels.config import Config
-from autotune_kernels.operations.dense import default_fp8
-from autotune_kernels.problem import Problem, cdiv
-from autotune_kernels.registry import FAMILIES
+from autotune_kernels.operations import operation_of
+from autotune_kernels.operations.spec import AnyProblem, Operation
 
 # Configs asked for at once. They compile side by side, but none can learn from the others.
 BATCH = 9
-_HINTS = 5
 
 
 class TuningTask(NamedTuple):
-    problem: Problem
+    problem: AnyProblem
     bucket: Bucket
 
+    @property
+    def operation(self) -> Operation[Any]:
+        return operation_of(self.problem)
+
     def __str__(self) -> str:
-        return f"{self.problem.n}x{self.problem.k} at M={self.bucket}"
+        return f"{size_label(key_of(self.problem))} at M={self.bucket}"
 
 
 @dataclass(frozen=True)
@@ -39,32 +42,35 @@ class TaskTuner:
     on_outcome: Callable[[Outcome], None]
 
     def tune(self, task: TuningTask, trials: int, *, is_half: bool = False) -> bool:
-        """Measures until `trials` distinct configs are known or time is up, then stores each mode's verdict.
+        """Measures until `trials` distinct configs are known or time is up, then stores each mode's winner.
 
-        False if that had all been done before. Raises NoVerdict if there is nothing to compare.
+        False if that had all been done before. Raises NoResult if there is nothing to compare.
         """
         backend, history, (problem, bucket) = self.backend, self.history, task
         space = backend.space(problem, bucket.m)
         known = history.outcomes(problem, bucket.m, "search")
         in_space = set(space)
         known = {config: outcome for config, outcome in known.items() if config in in_space}
-        if len(known) >= min(trials, len(space)) and self._is_decided(task, known):
-            # A longer search may have been killed between the halves.
-            return history.is_halved(*task) and self._tune_halves(task, trials)
+        if len(known) >= min(trials, len(space)) and self._is_done(task, known):
+            # An earlier run may have been killed after this bucket and before one of its halves.
+            return history.is_split(*task) and self._tune_halves(task, trials)
 
         outcomes = self._search(task, trials, space, known, is_half)
         searched = times(outcomes)
-        results = {mode: self._decide(task, mode, searched) for mode in backend.modes}
+        results = {
+            mode: rebenchmark(backend, *task, mode, searched, history.incumbent(*task, mode))
+            for mode in modes_of(backend, problem)
+        }
         if not searched and OUT_OF_MEMORY in outcomes.values():
             raise NoResult(f"no FP8 config could be timed: {OUT_OF_MEMORY.detail}")
         history.add_winners(problem, bucket, results)
         # Tiles that fill the GPU at the top of a bucket may leave half of it idle at the bottom. Lookup
         # prefers the halves, so once stored they are kept up to date.
-        if bucket.halves and (results["graph"].lead_fades or history.is_halved(*task)):
+        if bucket.halves and (results["graph"].selection.split or history.is_split(*task)):
             self._tune_halves(task, trials)
             if self.clock.is_up:
                 return True
-        history.add_finals(problem, results)
+        history.add_comparisons(problem, results)
         return True
 
     def _search(
@@ -75,14 +81,15 @@ class TaskTuner:
         for config, outcome in known.items():
             if outcome.status != "unavailable":  # memory, say, may have come free since
                 search.tell(config, outcome)
-        self._seed(search, task)
+        hints = self.history.hints(*task)
+        search.seed(task.operation.seeds(problem, comparison_points(*task), self.backend.device, hints))
 
-        def enough() -> bool:
-            # A half's verdict hides the whole's, so it gets its whole batch.
-            return self.clock.is_up and not is_half and self._can_decide(task, space, search.outcomes)
+        def should_stop() -> bool:
+            # Lookup prefers a half's winner to the whole bucket's, so a half's search is never cut short.
+            return self.clock.is_up and not is_half and self._can_select(task, space, search.outcomes)
 
         while batch := search.ask(min(BATCH, max(trials - len(search.outcomes), 0))):
-            for config, outcome in self.backend.measure(problem, m, batch, enough):
+            for config, outcome in self.backend.measure(problem, m, batch, should_stop):
                 self.history.add_outcomes(problem, m, "graph", "search", {config: outcome})
                 search.tell(config, outcome)
                 self.on_outcome(outcome)
@@ -90,39 +97,25 @@ class TaskTuner:
                 break
         return search.outcomes
 
-    def _can_decide(self, task: TuningTask, space: list[Config], outcomes: dict[Config, Outcome]) -> bool:
-        """A verdict must not fall behind the default, and needs a portable config for its runner-up."""
-        default = default_fp8(task.problem, task.bucket.m, self.backend.device)
-        return bool(portable(times(outcomes))) and (default in outcomes or default not in space)
-
-    def _seed(self, search: Search, task: TuningTask) -> None:
-        problem, m, device = task.problem, task.bucket.m, self.backend.device
-        search.seed(filter(None, [self.history.incumbent(*task, "graph"), default_fp8(problem, m, device)]))
-        search.seed_every_kind(
-            Config(name, guess)
-            for name, family in FAMILIES.items()
-            for guess in family.seeds(problem, m, device)
-        )
-        search.seed(self.history.hints(problem, m, _HINTS))
-
-    def _decide(self, task: TuningTask, mode: Mode, searched: Mapping[Config, float]) -> TuningResult:
-        field = finalists(searched, task.problem, mode)
-        return decide(self.backend, *task, mode, field, self.history.incumbent(*task, mode))
+    def _can_select(self, task: TuningTask, space: list[Config], outcomes: dict[Config, Outcome]) -> bool:
+        """A winner must be no slower than the untuned default, and needs a portable runner-up."""
+        default = task.operation.default(task.problem, task.bucket.m, self.backend.device)
+        has_portable = any(map(task.operation.is_portable, times(outcomes)))
+        return has_portable and (default in outcomes or default not in space)
 
     def _tune_halves(self, task: TuningTask, trials: int) -> bool:
-        """The upper half has the whole's search. The lower one is well seeded, and so gets a shorter one."""
+        """The upper half reuses the whole bucket's search. The lower is well seeded, and gets less."""
         worked = False
-        for half, share in zip(task.bucket.halves, (trials, cdiv(2 * trials, 3)), strict=False):
+        for half, share in zip(task.bucket.halves, (trials, math.ceil(2 * trials / 3)), strict=False):
             if not self.clock.is_up:
                 worked |= self.tune(TuningTask(task.problem, half), share, is_half=True)
         return worked
 
-    def _is_decided(self, task: TuningTask, known: dict[Config, Outcome]) -> bool:
-        if self.history.anew and task not in self.history.decided:
+    def _is_done(self, task: TuningTask, known: dict[Config, Outcome]) -> bool:
+        if self.history.anew and task not in self.history.finished:
             return False
-        winners = [self.history.winner(*task, mode) for mode in self.backend.modes]
-        if not all(winner and self.history.is_fresh(winner) for winner in winners):
+        if not all(self.history.is_fresh(*task, mode) for mode in modes_of(self.backend, task.problem)):
             return False
-        # A longer search may have been killed before its finals.
+        # A longer search may have been killed before its leader was timed again.
         leader = next(iter(times(known)), None)
         return leader is None or leader in self.history.outcomes(task.problem, task.bucket.m, "final")

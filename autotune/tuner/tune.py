@@ -1,27 +1,55 @@
-"""What `autotune run` does."""
+"""What `autotune run` does: from a user's options to tuning tasks, and from those to stored winners."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from autotune._errors import AutotuneError, InputError
 from autotune._lookup import reload
 from autotune._resolve.dispatch_table import make_problem
+from autotune.engines.tables.operation import engine_problems
 from autotune.models.traffic import Traffic, read_traffic, traffic_workload
-from autotune.models.workload import Workload, workload
+from autotune.models.workload import Shape, Workload, workload
 from autotune.tuner import scheduling
+from autotune.tuner.backends.base import NoGpu
 from autotune.tuner.backends.opening import open_backends
 from autotune.tuner.budget import Clock, seconds_of
-from autotune.tuner.engine.request import requested_kernel
-from autotune.tuner.engine.run import EngineRun
 from autotune.tuner.run import Run
-from autotune.tuner.summary import Summary
 from autotune.tuner.task import TuningTask
 from autotune_db.location import Location, database_location
-from autotune_db.records import StorageError
+from autotune_db.records import StorageError, Winner
 from autotune_db.store import Store
+from autotune_kernels.operations.spec import AnyProblem
+
+
+@dataclass(frozen=True)
+class Summary:
+    """`tuned` and `already_tuned` count buckets, and `measured` counts configs checked and timed.
+
+    `unreached` counts the buckets that the budget did not get to. With several kinds of GPU, `gpu` names
+    them all, and a bucket counts once for each. `failures` counts the configs that could not win, by cause.
+    `skipped` says, for each bucket left without a winner, why.
+    """
+
+    gpu: str
+    database: Location
+    replayed: bool
+    tuned: int
+    already_tuned: int
+    unreached: int
+    measured: int
+    failures: Mapping[str, int]
+    skipped: tuple[str, ...]
+    seconds: float
+    _winners: tuple[Winner, ...] = field(repr=False)
+    """The current winners of every bucket asked for, whichever run found them."""
+    _shapes: tuple[Shape, ...] = field(default=(), repr=False)
+    _notes: tuple[str, ...] = field(default=(), repr=False)
+    _traffic: Traffic = field(default_factory=dict, repr=False)
+
 
 if TYPE_CHECKING:
     from torch import nn
@@ -68,25 +96,45 @@ def tune(
     else:
         calls = read_traffic(traffic)
         work = traffic_workload(calls)
-    source = None if engine is None else requested_kernel(engine, work, recipe, precise, static)
-    if source:
-        recipe, static = source.family.format.recipe, False
-    weights = _weights(work, calls, recipe, precise, static, None if m is None else list(m))
+    problems = _problems(work, recipe, precise, static, engine)
+    ms = None if m is None else list(m)
+    weights: dict[TuningTask, float] = {}
+    for shape, problem in zip(work.shapes, problems, strict=True):
+        if calls:
+            weights |= scheduling.traffic_weights(problem, calls[shape.n, shape.k])
+        else:
+            weights |= scheduling.problem_weights(
+                problem, shape.count, shape.ms or None if ms is None else ms
+            )
     if budget is not None:
         jobs = scheduling.deepening(weights, trials)
     else:
-        jobs = scheduling.heaviest_first(weights, trials) if calls else scheduling.by_layer(weights, trials)
+        jobs = scheduling.heaviest_first(weights, trials) if calls else scheduling.by_problem(weights, trials)
+    try:
+        summary = run_jobs(jobs, clock=clock, gpus=gpus, ray=ray, replay=replay, db=db, progress=progress)
+    except NoGpu:
+        if engine is None:
+            raise
+        raise NoGpu("an engine is tuned on the GPU that it serves on") from None
+    return replace(summary, _shapes=work.shapes, _notes=work.notes, _traffic=calls)
+
+
+def run_jobs(
+    jobs: Sequence[scheduling.Job],
+    *,
+    clock: Clock | None = None,
+    gpus: str | Iterable[int] | None = None,
+    ray: str | None = None,
+    replay: str | None = None,
+    db: str | os.PathLike[str] | Location | None = None,
+    progress: bool = False,
+) -> Summary:
+    """Tunes problems of any operation, or of several."""
+    clock, tasks = clock or Clock(), dict.fromkeys(job.task for job in jobs)
     try:
         location = database_location(db)
-        with (
-            open_backends(weights, replay, gpus, ray, source, clock.patience_s) as backends,
-            Store(location) as store,
-        ):
-            run = (
-                EngineRun(source, store, backends, jobs, clock)
-                if source
-                else Run(store, backends, jobs, clock)
-            )
+        with open_backends(tasks, replay, gpus, ray, clock.patience_s) as backends, Store(location) as store:
+            run = Run(store, backends, jobs, clock)
             run.tune(progress)
     except StorageError as error:
         raise AutotuneError(str(error)) from error
@@ -103,28 +151,16 @@ def tune(
         failures={status: count for status, count in run.statuses.items() if status != "ok"},
         skipped=tuple(run.skipped),
         seconds=clock.elapsed_s,
-        _workload=work,
         _winners=run.winners,
-        _traffic=calls,
     )
 
 
-def _weights(
-    work: Workload,
-    calls: Traffic,
-    recipe: str | None,
-    precise: bool,
-    static: bool | None,
-    m: list[int] | None,
-) -> scheduling.Weights:
+def _problems(
+    work: Workload, recipe: str | None, precise: bool, static: bool | None, engine: str | None
+) -> Sequence[AnyProblem]:
+    """One for each of the workload's shapes."""
+    sizes = [(shape.n, shape.k) for shape in work.shapes]
+    if engine is not None:
+        return engine_problems(engine, sizes, recipe or work.recipe or "blockwise", precise, bool(static))
     recipe, static = work.numerics(recipe, static)
-    weights: dict[TuningTask, float] = {}
-    for shape in work.shapes:
-        problem = make_problem(shape.n, shape.k, recipe, precise, static)
-        if calls:
-            weights.update(scheduling.traffic_weights(problem, calls[shape.n, shape.k]))
-        else:
-            weights.update(
-                scheduling.layer_weights(problem, shape.count, shape.ms or None if m is None else m)
-            )
-    return weights
+    return [make_problem(n, k, recipe, precise, static) for n, k in sizes]

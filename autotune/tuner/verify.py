@@ -7,17 +7,16 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Literal
 
-from autotune._resolve.dispatch_table import make_problem
-from autotune._resolve.records import bucket_of, config_of
+from autotune._resolve.precedence import illegal_picks
+from autotune._resolve.records import bucket_of, config_of, problem_of
 from autotune.tuner.backends.base import BenchmarkBackend, times
 from autotune.tuner.run import Run
-from autotune.tuner.scheduling import by_layer
-from autotune.tuner.selection import MARGIN
+from autotune.tuner.scheduling import by_problem
 from autotune.tuner.task import TuningTask
 from autotune_db.records import Winner
 from autotune_db.store import Store
-from autotune_kernels.config import BF16
-from autotune_kernels.legality import why_illegal
+from autotune_kernels.operations import operation_of
+from autotune_kernels.operations.selection import MARGIN
 
 Result = Literal["holds", "improved", "regressed", "unchecked"]
 
@@ -29,21 +28,21 @@ class Finding:
     winner: Winner
     result: Result
     reason: str = ""
-    fp8_us: float | None = None
-    bf16_us: float | None = None
+    best_us: float | None = None
+    baseline_us: float | None = None
 
 
 def recheck(backend: BenchmarkBackend, winners: Sequence[Winner], tolerance: float) -> list[Finding]:
     """`tolerance` is the share by which a time may move."""
 
     def confirmed(winner: Winner) -> Finding:
-        # Among hundreds of races, one will be an outlier. A real change shows twice.
-        first = _race(backend, winner, tolerance)
-        return first if first.result == "holds" else _race(backend, winner, tolerance)
+        # Among hundreds of comparisons, one will be an outlier. A real change shows twice.
+        first = _check(backend, winner, tolerance)
+        return first if first.result == "holds" else _check(backend, winner, tolerance)
 
-    with ThreadPoolExecutor(backend.concurrency) as concurrency:
+    with ThreadPoolExecutor(backend.concurrency) as threads:
         try:
-            return list(concurrency.map(confirmed, winners))
+            return list(threads.map(confirmed, winners))
         except BaseException:
             backend.close()
             raise
@@ -51,54 +50,57 @@ def recheck(backend: BenchmarkBackend, winners: Sequence[Winner], tolerance: flo
 
 def retune(store: Store, backend: BenchmarkBackend, winners: Iterable[Winner], show_progress: bool) -> Run:
     """Searches their buckets from the start: whatever changed has made the stored measurements wrong too."""
-    run = Run(store, [backend], by_layer(dict.fromkeys(map(task_of, winners)), None), anew=True)
+    run = Run(store, [backend], by_problem(dict.fromkeys(map(task_of, winners)), None), anew=True)
     run.tune(show_progress)
     return run
 
 
 def task_of(winner: Winner) -> TuningTask:
-    layer = winner.layer
-    return TuningTask(
-        make_problem(layer.n, layer.k, layer.recipe, layer.precise, layer.static), bucket_of(winner)
-    )
+    return TuningTask(problem_of(winner.key), bucket_of(winner))
 
 
-def _race(backend: BenchmarkBackend, winner: Winner, tolerance: float) -> Finding:
+def _check(backend: BenchmarkBackend, winner: Winner, tolerance: float) -> Finding:
+    for pick, why in illegal_picks(winner):
+        return Finding(winner, "regressed", f"{pick.kernel} cannot run: {why}")
     problem, bucket = task_of(winner)
-    stored = [config_of(pick) for pick in (winner.fp8, winner.runner_up) if pick]
-    for config in stored:
-        if reason := why_illegal(config, problem, backend.device):
-            return Finding(winner, "regressed", f"{config.kernel} cannot run: {reason}")
+    operation = operation_of(problem)
+    baseline, title = operation.baseline, operation.baseline_title
+    stored = [config_of(pick) for pick in (winner.best, winner.runner_up) if pick]
     ends = {}
     for m in (bucket.m, *bucket.other_ends):
-        outcomes = backend.compare(problem, m, winner.mode, [BF16, *stored])
+        outcomes = backend.compare(problem, m, winner.mode, [baseline, *stored])
         if outcomes is None:
             continue
-        if outcomes[BF16].status != "ok":
-            return Finding(winner, "unchecked", f"BF16 could not be timed at M={m}: {outcomes[BF16].detail}")
+        if outcomes[baseline].status != "ok":
+            return Finding(
+                winner, "unchecked", f"{title} could not be timed at M={m}: {outcomes[baseline].detail}"
+            )
         for config in stored:
             if (outcome := outcomes[config]).status != "ok":
                 return Finding(
                     winner, "regressed", f"{config.kernel} at M={m}, {outcome.status}: {outcome.detail}"
                 )
         ends[m] = times(outcomes)
-    bf16_us = ends[bucket.m][BF16]
-    if winner.fp8 is None:
-        return Finding(winner, "holds", bf16_us=bf16_us)
+    baseline_us = ends[bucket.m][baseline]
+    if winner.best is None:
+        return Finding(winner, "holds", baseline_us=baseline_us)
 
-    fp8_us = ends[bucket.m][stored[0]]
-    gain, worst_m = min((end[BF16] / end[stored[0]], m) for m, end in ends.items())
-    # A hot card slows both, and a better cuBLAS only BF16. Neither is a change in our kernel.
-    slowdowns = fp8_us / winner.fp8.time_us, (fp8_us / bf16_us) / (winner.fp8.time_us / winner.bf16_us)
+    best_us = ends[bucket.m][stored[0]]
+    gain, worst_m = min((end[baseline] / end[stored[0]], m) for m, end in ends.items())
+    # A hot card slows both, and a better cuBLAS only the baseline. Neither is a change in our kernel.
+    slowdowns = (
+        best_us / winner.best.time_us,
+        (best_us / baseline_us) / (winner.best.time_us / winner.baseline_us),
+    )
     result: Result = "holds"
     reason = ""
-    if winner.precision == "bf16":
+    if not winner.beats_baseline:
         if gain > MARGIN * (1 + tolerance):
-            result, reason = "improved", "FP8 now beats BF16"
+            result, reason = "improved", f"{operation.config_title} now beats {title}"
     elif gain * MARGIN < 1:
-        result, reason = "regressed", f"{gain:.2f}x BF16 at M={worst_m}"
+        result, reason = "regressed", f"{gain:.2f}x {title} at M={worst_m}"
     elif min(slowdowns) > 1 + tolerance:
         result, reason = "regressed", f"{slowdowns[0] - 1:.0%} slower"
     elif max(slowdowns) < 1 / (1 + tolerance):
         result, reason = "improved", f"{1 / slowdowns[0] - 1:.0%} faster"
-    return Finding(winner, result, reason, fp8_us, bf16_us)
+    return Finding(winner, result, reason, best_us, baseline_us)

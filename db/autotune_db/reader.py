@@ -12,13 +12,16 @@ from pathlib import Path
 from autotune_db import sqlite_file
 from autotune_db.catalog import Catalog, ListCatalog
 from autotune_db.entries import MAX_INTEGER
-from autotune_db.records import Gpu, Layer, Winner
-from autotune_db.rows import SELECT_WINNERS, winners_from
-
-_OF_ONE_LAYER = """
-WHERE n = :n AND k = :k AND recipe = :recipe AND precise = :precise AND static = :static
-  AND gpu_name = :name AND capability = :capability AND sm_count = :sm_count
-"""
+from autotune_db.records import Gpu, Key, Winner
+from autotune_db.rows import (
+    LAYER_VIEW,
+    OPERATION_VIEW,
+    SELECT_FROM,
+    current_winners,
+    key_row,
+    views_among,
+    winners_from,
+)
 
 
 def read_winners(path: Path, *, repair: bool = True) -> list[Winner]:
@@ -28,37 +31,42 @@ def read_winners(path: Path, *, repair: bool = True) -> list[Winner]:
     FileNotFoundError if there is none, and StorageError if it is damaged, foreign or stays locked. Winners
     share their `config` mappings, so do not change one.
     """
-    return (
-        sqlite_file.read(path, lambda file: winners_from(file.execute(SELECT_WINNERS)), repair=repair) or []
-    )
+
+    def query(file: sqlite3.Connection) -> list[Winner]:
+        return current_winners(file.execute, views_among(sqlite_file.table_names(file)))
+
+    return sqlite_file.read(path, query, repair=repair) or []
 
 
 def database_catalog(path: Path) -> Catalog:
     """The same winners for serving. The file is closed on return, and is never read again."""
-    memory = sqlite_file.copy_to_memory(path, "current_winners", SELECT_WINNERS)
+    memory = sqlite_file.copy_to_memory(path, lambda names: {v: SELECT_FROM[v] for v in views_among(names)})
     return ListCatalog([]) if memory is None else _Snapshot(path, memory)
 
 
 class _Snapshot:
-    """The view, copied to a database in memory: several times faster than making objects of every row."""
+    """The views, copied to a database in memory: several times faster than making objects of every row."""
 
     def __init__(self, path: Path, memory: sqlite3.Connection) -> None:
         self._path, self._memory = path, memory
+        self._views = sqlite_file.table_names(memory)
         self._lock = threading.Lock()
         weakref.finalize(self, memory.close).atexit = False
 
     def gpus(self) -> list[Gpu]:
+        selects = (f"SELECT DISTINCT gpu_name, capability, sm_count FROM {view}" for view in self._views)
         with self._reading():
-            found = self._memory.execute(
-                "SELECT DISTINCT gpu_name, capability, sm_count FROM current_winners"
-            )
+            found = self._memory.execute(" UNION ".join(selects))
             return [Gpu(str(name), int(capability), int(sm_count)) for name, capability, sm_count in found]
 
-    def winners(self, gpu: Gpu, layer: Layer) -> list[Winner]:
-        if max(layer.n, layer.k) > MAX_INTEGER:
+    def winners(self, gpu: Gpu, key: Key) -> list[Winner]:
+        view, wanted = (LAYER_VIEW, vars(key.layer)) if key.layer else (OPERATION_VIEW, key_row(key))
+        if view not in self._views or (key.layer and max(key.layer.n, key.layer.k) > MAX_INTEGER):
             return []
+        values = {"gpu_name": gpu.name, "capability": gpu.capability, "sm_count": gpu.sm_count, **wanted}
+        condition = " AND ".join(f"{column} = :{column}" for column in values)
         with self._reading():
-            return winners_from(self._memory.execute(SELECT_WINNERS + _OF_ONE_LAYER, vars(gpu) | vars(layer)))
+            return winners_from(view, self._memory.execute(f"{SELECT_FROM[view]} WHERE {condition}", values))
 
     @contextmanager
     def _reading(self) -> Iterator[None]:

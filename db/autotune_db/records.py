@@ -6,10 +6,10 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Literal
+from functools import cached_property
+from typing import Any, Literal
 
 Mode = Literal["graph", "eager"]
-Precision = Literal["fp8", "bf16"]
 Stage = Literal["search", "final"]
 Status = Literal["ok", "wrong", "compile_error", "crashed", "timeout", "unavailable"]
 
@@ -28,14 +28,58 @@ class Gpu:
 
 
 @dataclass(frozen=True)
+class Key:
+    """What is computed: an operation, and the fields that tell one of its problems from another.
+
+    A field is an integer, a flag or a text. The store gives none of them a meaning.
+    """
+
+    operation: str
+    fields: Mapping[str, Any]
+
+    def __hash__(self) -> int:
+        return hash(self.order)
+
+    @cached_property
+    def layer(self) -> Layer | None:
+        """The same key as the first formats store it. None if a reader of those must not see it."""
+        fields = dict(self.fields)
+        if self.operation in _ENGINE_KERNELS:
+            fields |= {"recipe": self.operation, "precise": _ENGINE_KERNELS[self.operation], "static": False}
+        if {name: type(value) for name, value in fields.items()} != _LAYER_TYPES:
+            return None
+        layer = Layer(**fields)
+        return layer if layer.key == self else None
+
+    @cached_property
+    def order(self) -> tuple[Any, ...]:
+        """Sorts layers first, as released readers expect when they search a table."""
+        if self.layer is not None:
+            return 0, *vars(self.layer).values()
+        typed = ((name, type(value).__name__, value) for name, value in sorted(self.fields.items()))
+        return 1, self.operation, *typed
+
+
+@dataclass(frozen=True)
 class Layer:
-    """What is computed: an N x K weight under one recipe."""
+    """A key in the first formats, which have room only for a dense layer or an engine's kernel."""
 
     n: int
     k: int
     recipe: str
     precise: bool
     static: bool
+
+    @property
+    def key(self) -> Key:
+        if _ENGINE_KERNELS.get(self.recipe) == self.precise and not self.static:
+            return Key(self.recipe, {"n": self.n, "k": self.k})
+        return Key("dense", dict(vars(self)))
+
+
+_LAYER_TYPES = {"n": int, "k": int, "recipe": str, "precise": bool, "static": bool}
+# The operations that a `Layer` names in its `recipe`, and the value of `precise` that goes with each.
+_ENGINE_KERNELS = {"vllm-blockwise": True, "sglang-blockwise": True, "sglang-channelwise": False}
 
 
 @dataclass(frozen=True)
@@ -53,7 +97,7 @@ class Provenance:
 class Measurement:
     """One config, checked and timed at one M. `time_us` is set only when `status` is "ok"."""
 
-    layer: Layer
+    key: Key
     m: int
     mode: Mode
     stage: Stage
@@ -66,8 +110,18 @@ class Measurement:
 
 
 @dataclass(frozen=True)
+class SeedRow:
+    """An untimed config from someone else's table, from which a search at this M may start on any GPU."""
+
+    key: Key
+    m: int
+    kernel: str
+    config: Mapping[str, int]
+
+
+@dataclass(frozen=True)
 class Pick:
-    """An FP8 kernel with its config and its time in the finals."""
+    """A kernel with its config, and its time in the final comparison."""
 
     kernel: str
     config: Mapping[str, int]
@@ -77,22 +131,32 @@ class Pick:
 
 @dataclass(frozen=True)
 class Winner:
-    """The verdict for one bucket, `m_min..m_max`; an `m_max` of None is open-ended.
+    """The result for one bucket, `m_min..m_max`; an `m_max` of None is open-ended.
 
-    `fp8` is the best FP8 choice even where BF16 won, and None only if no FP8 kernel worked.
-    `runner_up` is a portable kernel to run if `fp8` does not compile on another Triton.
+    The baseline is the operation's: BF16 for a dense layer. `best` is the best config even where the
+    baseline beat it, and None only if no config worked. `runner_up` is a portable config, to run if `best`
+    does not compile.
     """
 
     gpu: Gpu
-    layer: Layer
+    key: Key
     m_min: int
     m_max: int | None
     mode: Mode
-    precision: Precision
-    bf16_us: float
-    fp8: Pick | None
+    beats_baseline: bool
+    baseline_us: float
+    best: Pick | None
     runner_up: Pick | None
     provenance: Provenance
+
+    @property
+    def time_us(self) -> float:
+        """The time of what runs: the best config, or the baseline where that is faster."""
+        return self.best.time_us if self.beats_baseline and self.best else self.baseline_us
+
+    @property
+    def speed_up(self) -> float:
+        return self.baseline_us / self.time_us
 
 
 def date_text(moment: datetime) -> str:
@@ -106,12 +170,12 @@ def triton_minor(version: str) -> str:
     return match[0] if match else version
 
 
-def slot(winner: Winner) -> tuple[str | float, ...]:
-    """What a winner competes for, as a key that sorts. A database has one current winner a slot."""
-    gpu, layer = winner.gpu, winner.layer
+def slot(winner: Winner) -> tuple[Any, ...]:
+    """What a winner competes for, in a form that sorts. A database has one current winner in each slot."""
+    gpu = winner.gpu
     return (
         *(gpu.name, gpu.capability, gpu.sm_count),
-        *(layer.n, layer.k, layer.recipe, layer.precise, layer.static),
+        winner.key.order,
         *(winner.m_min, float("inf") if winner.m_max is None else winner.m_max),
         *(winner.mode, winner.provenance.replayed),
     )

@@ -4,26 +4,47 @@ from __future__ import annotations
 
 import json
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
-from autotune_db.records import Gpu, Layer, Measurement, Pick, Provenance, Winner
+from autotune_db.records import Gpu, Key, Layer, Measurement, Pick, Provenance, SeedRow, Winner
 
-# Installed readers send this to databases of any later revision, so the view must keep these columns.
-SELECT_WINNERS = """
-SELECT gpu_name, capability, sm_count, n, k, recipe, precise, static,
-       m_min, m_max, mode, precision, bf16_us,
-       fp8_kernel, fp8_config, fp8_kernel_hash, fp8_time_us,
-       runner_up_kernel, runner_up_config, runner_up_kernel_hash, runner_up_time_us,
-       torch, triton, driver, date, replayed
-FROM current_winners
-"""
+LAYER_VIEW, OPERATION_VIEW = "current_winners", "current_operation_winners"
+# Installed readers send these to databases of any later revision, so the views must keep these columns.
+SELECT_FROM = {
+    LAYER_VIEW: f"""
+        SELECT gpu_name, capability, sm_count, m_min, m_max, mode, precision, bf16_us,
+               fp8_kernel, fp8_config, fp8_kernel_hash, fp8_time_us,
+               runner_up_kernel, runner_up_config, runner_up_kernel_hash, runner_up_time_us,
+               torch, triton, driver, date, replayed, n, k, recipe, precise, static
+        FROM {LAYER_VIEW}
+    """,
+    OPERATION_VIEW: f"""
+        SELECT gpu_name, capability, sm_count, m_min, m_max, mode, beats_baseline, baseline_us,
+               best_kernel, best_config, best_kernel_hash, best_time_us,
+               runner_up_kernel, runner_up_config, runner_up_kernel_hash, runner_up_time_us,
+               torch, triton, driver, date, replayed, operation, key
+        FROM {OPERATION_VIEW}
+    """,
+}
+_NO_LAYER = dict.fromkeys(("n", "k", "recipe", "precise", "static"))
+# The first view has a precision where the second has a flag.
+_BEATS_BASELINE = {"fp8": True, "bf16": False, True: True, False: False}
+
+
+def views_among(names: Container[str]) -> list[str]:
+    """The views to read from a database that has these. One of revision 1 lacks the second."""
+    return [LAYER_VIEW, OPERATION_VIEW] if OPERATION_VIEW in names else [LAYER_VIEW]
+
+
+def key_row(key: Key) -> dict[str, str]:
+    """Equal keys give equal text, which is how the database compares them."""
+    return {"operation": key.operation, "key": json.dumps(key.fields, sort_keys=True, separators=(",", ":"))}
 
 
 def measurement_row(measurement: Measurement) -> dict[str, Any]:
-    row = vars(measurement) | vars(measurement.layer)
-    del row["layer"]
+    row = vars(measurement) | key_row(measurement.key)
     row["config"] = _config_text(measurement.config)
     # A crashed compiler's output may hold bytes that are not UTF-8, or the NUL that PostgreSQL refuses,
     # and must still be recorded.
@@ -31,28 +52,29 @@ def measurement_row(measurement: Measurement) -> dict[str, Any]:
     return row
 
 
-def measurement_from(layer: Layer, row: Any) -> Measurement:
+def measurement_from(key: Key, row: Any) -> Measurement:
     """Decode a row of the `measurements` table whose columns are attributes."""
-    config = _parse_config(row.config)
-    return Measurement(
-        layer,
-        row.m,
-        row.mode,
-        row.stage,
-        row.kernel,
-        config,
-        row.kernel_hash,
-        row.status,
-        row.time_us,
-        row.detail,
-    )
+    outcome = row.kernel_hash, row.status, row.time_us, row.detail
+    return Measurement(key, row.m, row.mode, row.stage, row.kernel, _parse_config(row.config), *outcome)
+
+
+def seed_row(seed: SeedRow) -> dict[str, Any]:
+    return vars(seed) | key_row(seed.key) | {"config": _config_text(seed.config)}
+
+
+def seed_from(key: Key, row: Any) -> SeedRow:
+    return SeedRow(key, row.m, row.kernel, _parse_config(row.config))
 
 
 def winner_row(winner: Winner) -> dict[str, Any]:
     """Every column that comes from the winner itself; the GPU is a row of another table."""
-    row = vars(winner.layer) | vars(winner.provenance)
-    row |= {name: getattr(winner, name) for name in ("m_min", "m_max", "mode", "precision", "bf16_us")}
-    for role, pick in (("fp8", winner.fp8), ("runner_up", winner.runner_up)):
+    layer = winner.key.layer
+    row: dict[str, Any] = (
+        key_row(winner.key) | (vars(layer) if layer else _NO_LAYER) | vars(winner.provenance)
+    )
+    row |= {"m_min": winner.m_min, "m_max": winner.m_max, "mode": winner.mode}
+    row |= {"precision": "fp8" if winner.beats_baseline else "bf16", "bf16_us": winner.baseline_us}
+    for role, pick in (("fp8", winner.best), ("runner_up", winner.runner_up)):
         row[f"{role}_kernel"] = pick and pick.kernel
         row[f"{role}_config"] = pick and _config_text(pick.config)
         row[f"{role}_kernel_hash"] = pick and pick.kernel_hash
@@ -60,16 +82,17 @@ def winner_row(winner: Winner) -> dict[str, Any]:
     return row
 
 
-def winners_from(rows: Iterable[Sequence[Any]]) -> list[Winner]:
-    """Decode the rows of `SELECT_WINNERS`. Equal parts are shared, which saves a server time and memory.
+def current_winners(execute: Callable[[str], Iterable[Sequence[Any]]], views: Iterable[str]) -> list[Winner]:
+    return [winner for view in views for winner in winners_from(view, execute(SELECT_FROM[view]))]
+
+
+def winners_from(view: str, rows: Iterable[Sequence[Any]]) -> list[Winner]:
+    """Decode the rows of `SELECT_FROM[view]`. Equal parts are shared, which saves a server time and memory.
 
     SQLite lets any column hold any type, so a number that is not one raises ValueError here, not in lookup.
     """
     gpu, config = cache(Gpu), cache(_parse_config)
-
-    @cache
-    def layer(n: int, k: int, recipe: str, precise: int, static: int) -> Layer:
-        return Layer(n, k, recipe, bool(precise), bool(static))
+    key = cache(_layer_key if view == LAYER_VIEW else _operation_key)
 
     @cache
     def provenance(torch: str, triton: str, driver: str, date: str, replayed: int) -> Provenance:
@@ -82,20 +105,31 @@ def winners_from(rows: Iterable[Sequence[Any]]) -> list[Winner]:
         return [
             Winner(
                 gpu(*row[0:3]),
-                layer(*row[3:8]),
-                int(row[8]),
-                None if row[9] is None else int(row[9]),
-                row[10],
-                row[11],
-                float(row[12]),
-                pick(*row[13:17]),
-                pick(*row[17:21]),
-                provenance(*row[21:26]),
+                key(*row[21:]),
+                int(row[3]),
+                None if row[4] is None else int(row[4]),
+                row[5],
+                _BEATS_BASELINE[row[6]],
+                float(row[7]),
+                pick(*row[8:12]),
+                pick(*row[12:16]),
+                provenance(*row[16:21]),
             )
             for row in rows
         ]
-    except (TypeError, OverflowError) as error:
+    except (TypeError, OverflowError, KeyError) as error:
         raise ValueError(f"a winner has a bad value: {error}") from error
+
+
+def _layer_key(n: int, k: int, recipe: str, precise: int, static: int) -> Key:
+    return Layer(operator.index(n), operator.index(k), recipe, bool(precise), bool(static)).key
+
+
+def _operation_key(operation: str, text: str) -> Key:
+    fields = json.loads(text)
+    if not isinstance(fields, dict) or not all(isinstance(value, int | str) for value in fields.values()):
+        raise ValueError(f"{text!r} is not a key")
+    return Key(str(operation), fields)
 
 
 def _parse_config(text: str) -> dict[str, int]:

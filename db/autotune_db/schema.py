@@ -1,4 +1,4 @@
-"""The tables at the newest revision. Migrations create them, and the `current_winners` view."""
+"""The tables at the newest revision. Migrations create them, and the two views of current winners."""
 
 from __future__ import annotations
 
@@ -20,8 +20,14 @@ def _required(**types: type[sa.types.TypeEngine[Any]]) -> list[sa.Column[Any]]:
     return [sa.Column(name, kind, nullable=False) for name, kind in types.items()]
 
 
+def _key() -> list[sa.Column[Any]]:
+    return _required(operation=sa.Text, key=sa.Text)
+
+
 def _layer() -> list[sa.Column[Any]]:
-    return _required(n=sa.Integer, k=sa.Integer, recipe=sa.Text, precise=sa.Boolean, static=sa.Boolean)
+    """The key once more, for the `current_winners` view. NULL in a row which that view must not show."""
+    types = {"n": sa.Integer, "k": sa.Integer, "recipe": sa.Text, "precise": sa.Boolean, "static": sa.Boolean}
+    return [sa.Column(name, kind) for name, kind in types.items()]
 
 
 def _provenance() -> list[sa.Column[Any]]:
@@ -55,21 +61,32 @@ measurements = sa.Table(
     metadata,
     sa.Column("id", sa.Integer, primary_key=True),
     sa.Column("run_id", sa.Integer, sa.ForeignKey("runs.id"), nullable=False),
-    *_layer(),
+    *_key(),
     *_required(m=sa.Integer, mode=sa.Text, stage=sa.Text),
     *_required(kernel=sa.Text, config=sa.Text, kernel_hash=sa.Text, status=sa.Text),
     sa.Column("time_us", sa.Double),
     *_required(detail=sa.Text),
-    sa.Index("ix_measurements_problem", "n", "k", "m", "recipe"),
+    sa.Index("ix_measurements_problem", "operation", "key", "m"),
 )
 
-# An imported winner has no run here, so each winner carries its own GPU and provenance.
+seeds = sa.Table(
+    "seeds",
+    metadata,
+    sa.Column("id", sa.Integer, primary_key=True),
+    *_key(),
+    *_required(m=sa.Integer, kernel=sa.Text, config=sa.Text),
+    sa.Index("ix_seeds_problem", "operation", "key", "m"),
+)
+
+# An imported winner has no run here, so each winner carries its own GPU and provenance. For any
+# operation, `bf16_us` is the baseline's time, `fp8_*` is the best config, and `precision` says which won.
 winners = sa.Table(
     "winners",
     metadata,
     sa.Column("id", sa.Integer, primary_key=True),
     sa.Column("run_id", sa.Integer, sa.ForeignKey("runs.id")),
     sa.Column("gpu_id", sa.Integer, sa.ForeignKey("gpus.id"), nullable=False),
+    *_key(),
     *_layer(),
     *_required(m_min=sa.Integer),
     sa.Column("m_max", sa.Integer),
@@ -82,7 +99,7 @@ winners = sa.Table(
 
 # NULLs never collide in a unique index, so an open-ended `m_max` is indexed as 0.
 SLOT: dict[str, sa.ColumnElement[Any]] = {
-    **{name: winners.c[name] for name in ("gpu_id", "n", "k", "recipe", "precise", "static", "m_min")},
+    **{name: winners.c[name] for name in ("gpu_id", "operation", "key", "m_min")},
     "m_max": sa.func.coalesce(winners.c.m_max, sa.literal_column("0")),
     "mode": winners.c.mode,
     "replayed": winners.c.replayed,

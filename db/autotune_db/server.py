@@ -38,7 +38,7 @@ class Server:
             for index, host in enumerate(hosts.split(","))
             for port in [numbers[index % len(numbers)]]
         ]
-        return f"postgresql://{quote(user, safe='')}{'@' * bool(user)}{','.join(places)}/{quote(name)}"
+        return f"postgresql://{quote(user, safe='')}{'@' if user else ''}{','.join(places)}/{quote(name)}"
 
     def __repr__(self) -> str:
         return f"<Server {self}>"

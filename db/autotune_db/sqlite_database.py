@@ -89,8 +89,7 @@ class SqliteDatabase:
 
     def _vet(self, connection: sqlite3.Connection) -> bool:
         found = connection.execute(migrations.SELECT_REVISION).fetchall()
-        names = {name for (name,) in connection.execute("SELECT name FROM sqlite_master")}
-        newest = migrations.is_newest(self._path, found, names)
+        newest = migrations.is_newest(self._path, found, sqlite_file.table_names(connection))
         (verdict,) = connection.execute("PRAGMA quick_check(1)").fetchone()
         if verdict != "ok":
             raise ValueError(verdict.splitlines()[-1])

@@ -6,7 +6,7 @@ import shutil
 import sqlite3
 import stat
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TypeVar
@@ -47,18 +47,22 @@ def read(path: Path, query: Callable[[sqlite3.Connection], T], *, repair: bool =
     return _attempt_on(path, attempt, repair)
 
 
-def copy_to_memory(path: Path, table: str, select: str) -> sqlite3.Connection | None:
-    """Like `read`, but gives a database in memory, for any thread, whose `table` has the rows of `select`."""
+def copy_to_memory(path: Path, selects: Callable[[set[str]], Mapping[str, str]]) -> sqlite3.Connection | None:
+    """Like `read`, but gives a database in memory, for any thread.
+
+    `selects` takes the names of the file's tables and views, and gives a query for each table of the copy.
+    """
 
     def attempt(file: Path, mode: str) -> sqlite3.Connection | None:
         memory = sqlite3.connect(":memory:", uri=True, timeout=READ_WAIT_S, check_same_thread=False)
         with ExitStack() as unless_kept:
             unless_kept.callback(memory.close)
             memory.execute("ATTACH ? AS stored", [f"{file.as_uri()}?mode={mode}"])
-            if not _begin(memory, "stored", path):
+            if not (names := _begin(memory, "stored", path)):
                 return None
-            # The name is free until this ends, so `select` may use it for a table of the file's.
-            memory.execute(f"CREATE TABLE main.{table} AS {select}")
+            for table, select in selects(names).items():
+                # The name is free until this ends, so `select` may use it for a table of the file's.
+                memory.execute(f"CREATE TABLE main.{table} AS {select}")
             memory.commit()
             memory.execute("DETACH stored")
             unless_kept.pop_all()
@@ -67,13 +71,18 @@ def copy_to_memory(path: Path, table: str, select: str) -> sqlite3.Connection | 
     return _attempt_on(path, attempt, repair=True)
 
 
-def _begin(connection: sqlite3.Connection, schema: str, path: Path) -> bool:
-    """Starts to read. False for an empty database."""
+def table_names(connection: sqlite3.Connection, schema: str = "main") -> set[str]:
+    """Those of views and indexes too."""
+    return {name for (name,) in connection.execute(f"SELECT name FROM {schema}.sqlite_master")}
+
+
+def _begin(connection: sqlite3.Connection, schema: str, path: Path) -> set[str]:
+    """Starts to read, and gives `table_names`: none for an empty database."""
     connection.execute("BEGIN")
-    names = {name for (name,) in connection.execute(f"SELECT name FROM {schema}.sqlite_master")}
+    names = table_names(connection, schema)
     if names and VERSION_TABLE not in names:
         raise StorageError(f"{path}: {_FOREIGN}: it holds another program's tables")
-    return bool(names)
+    return names
 
 
 def _attempt_on(path: Path, attempt: Callable[[Path, str], T], repair: bool) -> T:

@@ -1,9 +1,10 @@
-"""Writes and queries runs, measurements and winners."""
+"""Writes and queries runs, measurements, seeds and winners."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any, Self
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, Self, TypeVar
 
 import sqlalchemy as sa
 
@@ -13,9 +14,10 @@ from autotune_db.location import Location
 from autotune_db.postgres_database import PostgresDatabase
 from autotune_db.records import (
     Gpu,
-    Layer,
+    Key,
     Measurement,
     Provenance,
+    SeedRow,
     Stage,
     StorageError,
     Winner,
@@ -25,6 +27,8 @@ from autotune_db.records import (
 from autotune_db.server import Server
 from autotune_db.sqlite_database import SqliteDatabase
 from autotune_db.sqlite_file import explain
+
+T = TypeVar("T")
 
 # Preparing a large import at once would leave the transaction silent until a server dropped it.
 _BATCH = 2000
@@ -68,7 +72,7 @@ class Store:
                 connection.execute(schema.measurements.insert(), values)
 
     def measurements(
-        self, gpu: Gpu, layer: Layer, m: int, *, triton: str, replayed: bool, stage: Stage = "search"
+        self, gpu: Gpu, key: Key, m: int, *, triton: str, replayed: bool, stage: Stage = "search"
     ) -> list[Measurement]:
         """One stage's measurements, oldest first, from runs of this Triton minor version and kind."""
         query = (
@@ -77,16 +81,23 @@ class Store:
             .where(
                 *_equal(schema.gpus, vars(gpu)),
                 *_equal(schema.runs, {"triton_minor": triton_minor(triton), "replayed": replayed}),
-                *_equal(schema.measurements, vars(layer) | {"m": m, "stage": stage}),
+                *_equal(schema.measurements, rows.key_row(key) | {"m": m, "stage": stage}),
             )
             .order_by(schema.measurements.c.id)
         )
-        with self._database.transaction(write=False) as connection:
-            found = connection.execute(query).all()
-        try:
-            return [rows.measurement_from(layer, row) for row in found]
-        except ValueError as error:
-            raise explain(self.location, error) from error
+        return self._decoded(query, partial(rows.measurement_from, key))
+
+    def add_seeds(self, seeds: Iterable[SeedRow]) -> None:
+        """Adds those that the database does not have yet."""
+        with self._database.transaction(write=True) as connection:
+            for row in map(rows.seed_row, seeds):
+                if connection.scalar(sa.select(schema.seeds.c.id).where(*_equal(schema.seeds, row))) is None:
+                    connection.execute(schema.seeds.insert(), row)
+
+    def seeds(self, key: Key, m: int) -> list[SeedRow]:
+        """The last one added comes first."""
+        query = schema.seeds.select().where(*_equal(schema.seeds, rows.key_row(key) | {"m": m}))
+        return self._decoded(query.order_by(schema.seeds.c.id.desc()), partial(rows.seed_from, key))
 
     def add_winners(self, run: int, winners: Iterable[Winner]) -> None:
         """Make each winner the current one of its slot. Those they displace stay as history."""
@@ -108,14 +119,22 @@ class Store:
         return len(newer)
 
     def winners(self) -> list[Winner]:
-        """The current winners, ordered by GPU, layer, bucket and mode; measured before replayed."""
+        """The current winners, ordered by GPU, key, bucket and mode; measured before replayed."""
         with self._database.transaction(write=False) as connection:
             current = self._current(connection)
         return sorted(current, key=slot)
 
+    def _decoded(self, query: sa.Select[Any], decode: Callable[[Any], T]) -> list[T]:
+        with self._database.transaction(write=False) as connection:
+            found = connection.execute(query).all()
+        try:
+            return list(map(decode, found))
+        except ValueError as error:
+            raise explain(self.location, error) from error
+
     def _current(self, connection: sa.Connection) -> list[Winner]:
         try:
-            return rows.winners_from(connection.exec_driver_sql(rows.SELECT_WINNERS).all())
+            return rows.current_winners(lambda sql: connection.exec_driver_sql(sql).all(), rows.SELECT_FROM)
         except ValueError as error:
             raise explain(self.location, error) from error
 

@@ -17,14 +17,14 @@ from autotune_db.records import StorageError, Winner, slot
 from autotune_db.table_lines import CLOSING, OPENING, LineCatalog
 
 FORMAT = "fp8-autotune-table"
-VERSION = 1
+VERSION = 2
 SQLITE_MAGIC = b"SQLite format 3"
 
 _FOREIGN = "not an fp8-autotune table"
 # Byte order marks, the zero bytes of UTF-16, and white space.
 _BEFORE_THE_BRACE = b"\xef\xbb\xbf\xff\xfe\x00 \t\r\n"
-_HEAD = f'{{\n  "format": "{FORMAT}",\n  "version": {VERSION},\n'.encode()
-_CHECKED_HEAD = re.compile(re.escape(_HEAD) + rb'  "crc32": "([0-9a-f]{8})",\n')
+_HEAD = f'{{\n  "format": "{FORMAT}",\n  "version": '.encode()
+_CHECKED_HEAD = re.compile(re.escape(_HEAD) + rb'[12],\n  "crc32": "([0-9a-f]{8})",\n')
 
 
 def read_table(path: Path) -> list[Winner]:
@@ -45,30 +45,34 @@ def catalog_of(path: Path, content: bytes) -> Catalog:
 
 
 def winners_of(path: Path, content: bytes) -> list[Winner]:
-    entries = _document(path, content).get("winners")
+    document = _document(path, content)
+    entries = document.get("winners")
     if not isinstance(entries, list):
         raise StorageError(f'{path}: "winners" must be a list')
     winners = []
     for number, entry in enumerate(entries, start=1):
         try:
-            winners.append(from_entry(entry))
+            winners.append(from_entry(entry, layers_only=document["version"] == 1))
         except EntryError as error:
             raise StorageError(f"{path}: entry {number}: {error}") from error
     return winners
 
 
 def content_of(path: Path, winners: Iterable[Winner]) -> bytes:
+    """It is a version 1 table, which every release reads, unless a winner needs version 2."""
+    winners = list(winners)
+    version = 1 if all(winner.key.layer for winner in winners) else 2
     try:
         lines = sorted((slot(winner), json.dumps(to_entry(winner))) for winner in winners)
     except EntryError as error:
         raise StorageError(f"{path}: cannot write a winner: {error}") from error
-    body = ",\n".join(f"    {line}" for _, line in lines) + "\n" * bool(lines)
+    body = ",\n".join(f"    {line}" for _, line in lines) + ("\n" if lines else "")
     rest = OPENING + body.encode() + CLOSING
-    return b'%b  "crc32": "%08x",\n%b' % (_HEAD, zlib.crc32(rest), rest)
+    return b'%b%d,\n  "crc32": "%08x",\n%b' % (_HEAD, version, zlib.crc32(rest), rest)
 
 
 def write_table(path: Path, winners: Iterable[Winner]) -> None:
-    """Write the whole table or nothing. Replaces only an empty file or a table of this version."""
+    """Write the whole table or nothing. Replaces only an empty file or a table that this release reads."""
     content = content_of(path, winners)
     try:
         _check_replaceable(path)
@@ -107,7 +111,7 @@ def _document(path: Path, content: bytes) -> dict[str, Any]:
         raise StorageError(f'{path}: "version" must be a positive integer')
     if version > VERSION:
         raise StorageError(
-            f"{path}: a version {version} table needs a newer fp8-autotune; this one reads version {VERSION}"
+            f"{path}: a version {version} table needs a newer fp8-autotune; this one reads up to {VERSION}"
         )
     return document
 

@@ -1,4 +1,4 @@
-"""Finds a layer's lines in an exported table without parsing the rest. Standard library only."""
+"""Finds one key's lines in an exported table without parsing the rest. Standard library only."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from dataclasses import astuple
 from pathlib import Path
 
 from autotune_db.entries import from_entry
-from autotune_db.records import Gpu, Layer, StorageError, Winner
+from autotune_db.records import Gpu, Key, StorageError, Winner
 
 OPENING, CLOSING = b'  "winners": [\n', b"  ]\n}\n"
-_Key = tuple[tuple[object, ...], tuple[object, ...]]
+_Place = tuple[tuple[object, ...], tuple[object, ...]]
 
 
 class LineCatalog:
@@ -21,28 +21,30 @@ class LineCatalog:
         self._path, self._content = path, content
         self._offsets = range(start + len(OPENING), len(content) - len(CLOSING))
         # By where the line starts. A search over bytes ends with many steps inside one line.
-        self._keys: dict[int, _Key] = {}
+        self._places: dict[int, _Place] = {}
 
     def gpus(self) -> list[Gpu]:
         gpus, rest = [], self._offsets
         while rest:
             gpu = self._winner_at(rest[0]).gpu
             gpus.append(gpu)
-            rest = rest[bisect_right(rest, astuple(gpu), lo=1, key=lambda at: self._key_at(at)[0]) :]
+            rest = rest[bisect_right(rest, astuple(gpu), lo=1, key=lambda at: self._place_at(at)[0]) :]
         return gpus
 
-    def winners(self, gpu: Gpu, layer: Layer) -> list[Winner]:
-        key = astuple(gpu), astuple(layer)
-        first, last = (search(self._offsets, key, key=self._key_at) for search in (bisect_left, bisect_right))
+    def winners(self, gpu: Gpu, key: Key) -> list[Winner]:
+        place = astuple(gpu), key.order
+        first, last = (
+            search(self._offsets, place, key=self._place_at) for search in (bisect_left, bisect_right)
+        )
         lines = self._content[self._offsets.start + first : self._offsets.start + last]
         return [self._decode(line) for line in lines.splitlines()]
 
-    def _key_at(self, offset: int) -> _Key:
+    def _place_at(self, offset: int) -> _Place:
         start = self._content.rfind(b"\n", 0, offset) + 1
-        if start not in self._keys:
+        if start not in self._places:
             winner = self._winner_at(start)
-            self._keys[start] = astuple(winner.gpu), astuple(winner.layer)
-        return self._keys[start]
+            self._places[start] = astuple(winner.gpu), winner.key.order
+        return self._places[start]
 
     def _winner_at(self, offset: int) -> Winner:
         """That of the line which this byte is in."""

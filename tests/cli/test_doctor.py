@@ -125,7 +125,7 @@ def test_a_table_counts_and_a_shapes_file_asks_only_for_its_m(doctor, h100, monk
 
 
 def test_a_winner_that_cannot_run_is_a_problem(doctor, h100):
-    store(winner(fp8=Pick("future", {}, "0" * 16, 8.0)))
+    store(winner(best=Pick("future", {}, "0" * 16, 8.0)))
     found = doctor(problems=1)
     assert "1 winner that this release cannot run" in found
     assert f"wrote them, or: autotune run {LAYER}" in found

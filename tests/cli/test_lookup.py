@@ -43,7 +43,7 @@ def test_text_gives_the_config_the_gain_and_staleness(cli):
     ],
 )
 def test_each_flag_reaches_lookup(cli, flags, time_us):
-    store(winner(50.0, precision="bf16"), winner(2.0, mode="eager"), winner(3.0, precise=True))
+    store(winner(50.0, beats_baseline=False), winner(2.0, mode="eager"), winner(3.0, precise=True))
     store(winner(4.0, device=H200), winner(5.0, recipe="tensorwise", static=True))
     assert json.loads(cli(f"{ASK} {flags} --json").stdout)["time_us"] == time_us
 

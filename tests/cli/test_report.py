@@ -10,8 +10,9 @@ import pytest
 
 from autotune import lookup
 from autotune._resolve.buckets import EDGES, buckets
+from autotune._resolve.precedence import winner_at
 from autotune.models.workload import Shape
-from autotune.report.coverage import Coverage, Setting, time_us, winner_at
+from autotune.report.coverage import Coverage, Setting
 from autotune.report.html.hardware import PEAKS
 from autotune.report.html.speed_map import _shaded
 from autotune.report.html.study import studies
@@ -52,7 +53,7 @@ def up(*arguments, **changes):
 
 
 def test_the_total_weighs_each_layer_by_its_count_and_a_fallback_runs_bf16():
-    (total,) = study_of([up(10.0), winner(39.5, precision="bf16")], UP, DOWN).totals["graph"]
+    (total,) = study_of([up(10.0), winner(39.5, beats_baseline=False)], UP, DOWN).totals["graph"]
     assert (total.m, total.time_us, total.bf16_us, total.timed_share) == (16, 3 * 10 + 40, 4 * 40, 1)
 
 
@@ -75,7 +76,7 @@ def test_a_verdict_claims_only_the_tuned_values_of_m():
 
 
 def test_a_yes_that_eager_calls_do_not_share_says_so():
-    winners = [winner(bucket=bucket) for bucket in buckets()] + [winner(mode="eager", precision="bf16")]
+    winners = [winner(bucket=bucket) for bucket in buckets()] + [winner(mode="eager", beats_baseline=False)]
     assert verdict(study_of(winners, DOWN)).answer == "Yes, in a CUDA graph."
 
 
@@ -107,14 +108,14 @@ def test_halved_odd_replayed_and_unrunnable_winners_serve_as_in_lookup():
         winner(5.0, (129, 256), provenance=REPLAYED),
         winner(6.0, (4097, None)),
         winner(7.0, (8193, 10_000)),
-        winner(8.0, (9, 16), fp8=Pick("future", {}, "", 8.0)),
+        winner(8.0, (9, 16), best=Pick("future", {}, "", 8.0)),
     ]
     store(*winners)
     spans = Coverage(winners).spans(Setting.of(winners[0]), N, K, "graph")
     ms = [*EDGES, 65, 96, 97, 129, 200, 201, 8193, 10_001]
     with pytest.warns(match="cannot run"):
         served = [lookup(m, N, K, gpu="h100").time_us for m in ms]
-    assert [(found := winner_at(spans, m)) and time_us(found) for m in ms] == served
+    assert [(found := winner_at(spans, m)) and found.time_us for m in ms] == served
 
 
 def test_a_time_is_added_only_at_the_m_where_it_was_taken():
@@ -135,7 +136,7 @@ def test_halved_buckets_do_not_weigh_on_the_mean():
 
 def test_memory_keeps_a_second_copy_only_where_bf16_is_used():
     winners = [up(bucket=b) for b in buckets()]
-    winners += [winner(bucket=b, precision="bf16" if b.m == 1 else "fp8") for b in buckets()]
+    winners += [winner(bucket=b, beats_baseline=False if b.m == 1 else "fp8") for b in buckets()]
     fp8 = 4 * N * K + 4 * (3 * UP.n + DOWN.n)
     assert study_of(winners, UP, DOWN).memory == (8 * N * K, fp8, fp8 + 2 * N * K, fp8 + 8 * N * K)
 
@@ -149,7 +150,7 @@ def test_the_floor_is_bandwidth_for_few_tokens_and_arithmetic_for_many():
 def test_the_page_stands_alone_and_says_what_its_times_are(cli):
     store(
         winner(provenance=REPLAYED),
-        winner(39.5, (1, 1), precision="bf16", provenance=OLD_TRITON),
+        winner(39.5, (1, 1), beats_baseline=False, provenance=OLD_TRITON),
         winner(32.0, mode="eager"),
     )
     assert "Only at M = 16. (replayed, stale, untuned" in cli("report --out new/r.html").stdout
@@ -162,7 +163,7 @@ def test_the_page_stands_alone_and_says_what_its_times_are(cli):
 
 
 def test_each_gpu_and_recipe_has_a_part_and_engines_have_none(cli):
-    engines = replace(winner(), layer=Layer(N, K, "vllm-block", True, False))
+    engines = replace(winner(), key=Layer(N, K, "vllm-block", True, False).key)
     store(winner(), winner(recipe="blockwise", precise=True), winner(device=H200), engines)
     result = cli("report --out r.html")
     assert len(re.findall("on NVIDIA H[12]00", Page().text)) == 3

@@ -9,8 +9,8 @@ from unittest.mock import Mock
 
 import pytest
 
-from autotune.models.workload import Shape, Workload
-from autotune.tuner.summary import Summary
+from autotune.models.workload import Shape
+from autotune.tuner.tune import Summary
 from autotune_db.entries import from_entry
 from cli.screen import lines, width
 from lookup.samples import H100, REPLAYED, K, N, pick, winner
@@ -27,10 +27,9 @@ SUMMARY = Summary(
     failures={},
     skipped=(),
     seconds=12.3,
-    _workload=Workload(
-        (Shape("layers[0].down", N, K), Shape("router", 64, 64)), notes=("experts are left out",)
-    ),
-    _winners=(winner(10.0), winner(32.0, mode="eager"), winner(50.0, n=64, k=64, precision="bf16")),
+    _shapes=(Shape("layers[0].down", N, K), Shape("router", 64, 64)),
+    _notes=("experts are left out",),
+    _winners=(winner(10.0), winner(32.0, mode="eager"), winner(50.0, n=64, k=64, beats_baseline=False)),
 )
 
 

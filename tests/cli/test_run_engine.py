@@ -98,10 +98,10 @@ def test_no_gpu(cli, configs):
 
 
 @pytest.mark.parametrize(("stages", "passes"), [(2, True), (4, False)])
-def test_the_race_script(configs, monkeypatch, tmp_path, capsys, stages, passes):
+def test_the_script_that_compares_tables(configs, monkeypatch, tmp_path, capsys, stages, passes):
     backend = FakeBackend(lambda config, m, mode: config.params.get("stages", 9))
-    monkeypatch.setattr("autotune.tuner.engine.bench.EngineBench", lambda source: backend)
+    monkeypatch.setattr("autotune.tuner.backends.local.LocalBackend", lambda: backend)
     engine.write_table(configs, {1: row(stages=3)})
-    race = runpy.run_path(str(Path(__file__).parents[2] / "scripts/race-table"))["race"]
-    assert race(engine.write_table(tmp_path, {1: row(stages=stages)})) is passes
+    compare = runpy.run_path(str(Path(__file__).parents[2] / "scripts/compare-table"))["compare"]
+    assert compare(engine.write_table(tmp_path, {1: row(stages=stages)})) is passes
     assert f"{3 / stages:.3f}x up to M=64" in capsys.readouterr().out

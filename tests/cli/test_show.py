@@ -15,8 +15,8 @@ KERNEL = pick().kernel
 def test_a_row_has_both_verdicts_and_the_mean_counts_a_bf16_win_as_1(cli):
     store(
         winner(10.0, (9, 16)),
-        winner(90.0, (9, 16), mode="eager", precision="bf16"),
-        winner(50.0, (4097, None), precision="bf16"),
+        winner(90.0, (9, 16), mode="eager", beats_baseline=False),
+        winner(50.0, (4097, None), beats_baseline=False),
         winner(32.0, (1, 1), mode="eager"),
     )
     shown = lines(cli("show").stdout)
@@ -54,7 +54,7 @@ def test_replayed_winners_and_other_recipes_have_sections_and_means_of_their_own
 def test_the_widest_row_fits_80_columns_and_a_narrow_terminal_loses_no_digit(cli, monkeypatch):
     slow = replace(pick(12345.6), kernel=max(FAMILIES, key=len))
     for mode in ("graph", "eager"):
-        store(winner(bucket=(2049, 4096), fp8=slow, bf16_us=23456.7, mode=mode, provenance=OLD_TRITON))
+        store(winner(bucket=(2049, 4096), best=slow, baseline_us=23456.7, mode=mode, provenance=OLD_TRITON))
     monkeypatch.setenv("COLUMNS", "30")
     shown = cli("show").stdout
     assert "12345.6 1.90x" in " ".join(lines(shown))
@@ -64,7 +64,7 @@ def test_the_widest_row_fits_80_columns_and_a_narrow_terminal_loses_no_digit(cli
 def test_names_from_a_table_are_not_markup_and_cannot_drive_the_terminal(cli):
     store(
         winner(
-            device=replace(H100, name="[/bold] :cat: \x1b]0;title\x07"), fp8=replace(pick(), kernel="[red]k")
+            device=replace(H100, name="[/bold] :cat: \x1b]0;title\x07"), best=replace(pick(), kernel="[red]k")
         )
     )
     shown = cli("show").stdout

@@ -20,14 +20,14 @@ def table(name, *winners):
 
 
 def stored_times():
-    return sorted(found.fp8.time_us for found in read_winners(database_location()))
+    return sorted(found.best.time_us for found in read_winners(database_location()))
 
 
 def test_a_table_round_trips_byte_for_byte(cli):
     store(
         winner(0.1 + 0.2, runner_up=pick(30.0, portable=True)),
         winner(provenance=REPLAYED),
-        winner(bucket=(4097, None), device=H200, mode="eager", precision="bf16", fp8=None),
+        winner(bucket=(4097, None), device=H200, mode="eager", beats_baseline=False, best=None),
     )
     exported = cli("export --out first.json")
     assert exported.stdout == "Wrote 3 winners to first.json\n"
@@ -129,9 +129,9 @@ def test_configs_that_cannot_run_are_kept_with_a_warning(cli):
     future = replace(pick(), kernel="future")
     table(
         "odd.json",
-        winner(fp8=future),
+        winner(best=future),
         winner(bucket=(1, 1), runner_up=future),
-        winner(layer=replace(winner().layer, recipe="fp4")),
+        winner(key=replace(winner().key.layer, recipe="fp4").key),
     )
     warnings = cli("import odd.json").stderr
     assert "2 configs cannot run: unknown kernel 'future'" in warnings
@@ -141,7 +141,7 @@ def test_configs_that_cannot_run_are_kept_with_a_warning(cli):
 
 
 def test_many_faults_do_not_flood_the_screen(cli):
-    table("odd.json", *(winner(bucket=(m, m), fp8=replace(pick(), kernel=f"k{m}")) for m in range(1, 41)))
+    table("odd.json", *(winner(bucket=(m, m), best=replace(pick(), kernel=f"k{m}")) for m in range(1, 41)))
     warnings = cli("import odd.json").stderr
     assert "35 more configs" in warnings
     assert len(warnings.splitlines()) < 10

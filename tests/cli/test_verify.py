@@ -61,7 +61,7 @@ def test_what_counts_as_a_regression(cli, gpu, winners, cost, result):
 def test_it_prints_what_moved_and_takes_a_tolerance(cli, gpu, winners):
     gpu(scaled(1.3))
     shown = cli("verify", exit_code=1).stdout
-    time_us = winners[-1].fp8.time_us
+    time_us = winners[-1].best.time_us
     assert "regressed: 4096x4096 at M=9-16 (rowwise, graph): 30% slower" in shown
     assert f"{time_us:.1f} -> {1.3 * time_us:.1f} us" in shown
     assert "4 winners: 2 as stored, 2 regressed." in shown
@@ -69,24 +69,24 @@ def test_it_prints_what_moved_and_takes_a_tolerance(cli, gpu, winners):
     cli("verify --tolerance 40")
 
 
-def test_one_slow_race_is_no_regression(cli, gpu, winners):
+def test_one_slow_comparison_is_no_regression(cli, gpu, winners):
     slow = iter([30.0])
     gpu(lambda c, m, mode: plain_cost(c, m, mode) if c == BF16 else next(slow, plain_cost(c, m, mode)))
     assert "4 as stored" in cli("verify").stdout
 
 
 def test_retune_mends_only_the_regressions(cli, gpu, winners):
-    broken = {config_of(winner.fp8) for winner in winners[2:]}
+    broken = {config_of(winner.best) for winner in winners[2:]}
     backend = gpu(lambda c, m, mode: Outcome("wrong") if c in broken and m > 1 else plain_cost(c, m, mode))
     assert "Retuned 1 bucket." in cli("verify --retune").stdout
     assert [m for _, m, _ in backend.measured] == [16] * 40
     after = read_winners(database_location())
     assert all(winner in after for winner in winners[:2])
-    assert not broken & {config_of(winner.fp8) for winner in after if winner.m_max == 16}
+    assert not broken & {config_of(winner.best) for winner in after if winner.m_max == 16}
     cli("verify")
 
 
-def test_a_bf16_verdict_that_fp8_now_beats_is_reported(cli, gpu):
+def test_a_bf16_winner_that_fp8_now_beats_is_reported(cli, gpu):
     run_on(FakeBackend(scaled(3)), database_location(), trials=5)
     gpu()
     assert "FP8 now beats BF16" in cli("verify").stdout
@@ -111,7 +111,7 @@ def test_retune_mends_two_buckets_that_end_at_one_m(cli, gpu):
     run_on(FakeBackend(stepped_cost), database_location(), [896, 1024], trials=10)
     sharing = [winner for winner in read_winners(database_location()) if winner.m_max == 896]
     assert len({winner.m_min for winner in sharing}) > 1
-    broken = {config_of(winner.fp8) for winner in sharing}
+    broken = {config_of(winner.best) for winner in sharing}
     gpu(lambda c, m, mode: Outcome("wrong") if c in broken and m == 896 else stepped_cost(c, m, mode))
     cli("verify --retune")
     cli("verify")

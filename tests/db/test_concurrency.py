@@ -12,7 +12,7 @@ from autotune_db.reader import database_catalog, read_winners
 from autotune_db.records import StorageError, slot
 from autotune_db.store import Store
 from db.processes import kill_a_writer, start
-from db.sample_records import H100, LAYER, MEASURED, dated, measurement, winner
+from db.sample_records import H100, KEY, MEASURED, dated, measurement, winner
 
 
 def test_processes_create_write_and_read_one_database_at_once(new_place, path):
@@ -45,8 +45,8 @@ def test_processes_create_write_and_read_one_database_at_once(new_place, path):
 def test_sixteen_readers_meet_a_killed_writers_journal(filled):
     kill_a_writer(filled)
     with ThreadPoolExecutor(16) as pool:
-        served = list(pool.map(lambda path: database_catalog(path).winners(H100, LAYER), [filled] * 16))
-    assert [[each.bf16_us for each in winners] for winners in served] == [[40.25] * 3] * 16
+        served = list(pool.map(lambda path: database_catalog(path).winners(H100, KEY), [filled] * 16))
+    assert [[each.baseline_us for each in winners] for winners in served] == [[40.25] * 3] * 16
 
 
 def test_threads_share_one_store(store):
@@ -55,7 +55,7 @@ def test_threads_share_one_store(store):
         for index in range(10):
             store.add_measurements(run, [measurement(m=thread + 1, config={"index": index})])
         store.add_winners(run, [winner()])
-        return len(store.measurements(H100, LAYER, thread + 1, triton="3.6", replayed=False))
+        return len(store.measurements(H100, KEY, thread + 1, triton="3.6", replayed=False))
 
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(work, range(8))) == [10] * 8
@@ -88,11 +88,11 @@ def test_a_killed_run_keeps_every_finished_measurement(new_place, path):
         child.kill()
         finished += child.stdout.readlines()
     with Store(database_location(place)) as store:
-        kept = store.measurements(H100, LAYER, 16, triton="3.6", replayed=False)
+        kept = store.measurements(H100, KEY, 16, triton="3.6", replayed=False)
     assert [each.config["index"] for each in kept[: len(finished)]] == [int(line) for line in finished]
 
 
-@pytest.mark.parametrize("read", [read_winners, lambda path: database_catalog(path).winners(H100, LAYER)])
+@pytest.mark.parametrize("read", [read_winners, lambda path: database_catalog(path).winners(H100, KEY)])
 def test_the_reader_waits_for_a_brief_lock_and_names_a_long_one(filled, monkeypatch, read):
     with closing(sqlite3.connect(filled, check_same_thread=False)) as other:
         other.execute("BEGIN EXCLUSIVE")

@@ -10,14 +10,14 @@ from autotune_db.reader import database_catalog, read_winners
 from autotune_db.records import StorageError, slot
 from autotune_db.store import Store
 from db.processes import kill_a_writer, run
-from db.sample_records import H100, LAYER, VERSION_1, winner
+from db.sample_records import H100, KEY, VERSION_1, winner
 
 SERVES = """
     from autotune_db.records import slot
     from autotune_db.reader import database_catalog
     without_root()
     assert sorted(read_winners(path), key=slot) == VERSION_1
-    assert sorted(database_catalog(path).winners(H100, LAYER), key=slot) == VERSION_1[:3]
+    assert sorted(database_catalog(path).winners(H100, KEY), key=slot) == VERSION_1[:3]
 """
 
 
@@ -58,7 +58,7 @@ def test_a_name_is_only_a_name(tmp_path, monkeypatch, name):
     relative = (tmp_path / name).relative_to(tmp_path)
     with Store(relative) as store:
         store.merge([winner()])
-    assert read_winners(relative) == database_catalog(relative).winners(H100, LAYER) == [winner()]
+    assert read_winners(relative) == database_catalog(relative).winners(H100, KEY) == [winner()]
     assert [file for file in tmp_path.rglob("*") if file.is_file()] == [tmp_path / name]
 
 
@@ -125,7 +125,7 @@ def test_a_value_that_would_break_lookup_is_damage(filled, change):
     with pytest.raises(StorageError, match="damaged"):
         read_winners(filled)
     with pytest.raises(StorageError, match="damaged"):
-        database_catalog(filled).winners(H100, LAYER)
+        database_catalog(filled).winners(H100, KEY)
     with Store(filled) as store, pytest.raises(StorageError, match="damaged"):
         store.winners()
 
@@ -173,7 +173,7 @@ def test_a_full_disk_loses_only_the_write_that_failed(filled):
             print(error)
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         store.add_measurements(run, [measurement()])
-        assert store.measurements(H100, LAYER, 16, triton="3.6", replayed=False) == [measurement()]
+        assert store.measurements(H100, KEY, 16, triton="3.6", replayed=False) == [measurement()]
     """
     assert "disk is full" in run(code, filled)
     assert sorted(read_winners(filled), key=slot) == VERSION_1

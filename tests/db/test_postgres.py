@@ -56,7 +56,10 @@ def test_the_migrations_build_the_schema(open_store, server):
     with engine.connect() as connection:
         context = MigrationContext.configure(connection, opts={"version_table": "autotune_version"})
         assert compare_metadata(context, schema.metadata) == []
-        assert sa.inspect(connection).get_view_names() == ["current_winners"]
+        assert set(sa.inspect(connection).get_view_names()) == {
+            "current_winners",
+            "current_operation_winners",
+        }
     engine.dispose()
 
 

@@ -5,14 +5,14 @@ import pytest
 import sqlalchemy as sa
 
 from autotune_db import postgres
-from autotune_db.records import StorageError, triton_minor
+from autotune_db.records import Key, SeedRow, StorageError, triton_minor
 from autotune_db.server import Server
-from db.sample_records import H100, LAYER, MEASURED, REPLAYED, VERSION_1, dated, measurement, winner
+from db.sample_records import H100, KEY, LAYER, MEASURED, REPLAYED, VERSION_1, dated, measurement, winner
 
-OTHER_LAYERS = [
-    replace(LAYER, **change)
+OTHER_KEYS = [
+    replace(LAYER, **change).key
     for change in ({"n": 1}, {"k": 1}, {"recipe": "blockwise"}, {"precise": True}, {"static": True})
-]
+] + [Key("other", KEY.fields), Key("dense", KEY.fields | {"fused": True})]
 OTHER_GPUS = [replace(H100, **change) for change in ({"name": "H200"}, {"capability": 89}, {"sm_count": 60})]
 
 
@@ -30,7 +30,7 @@ def sql(store, statement):
 
 
 def searched(store, triton="3.6.0", replayed=False):
-    return store.measurements(H100, LAYER, 16, triton=triton, replayed=replayed)
+    return store.measurements(H100, KEY, 16, triton=triton, replayed=replayed)
 
 
 @pytest.mark.parametrize(("version", "minor"), [("3.6.0+git1", "3.6"), ("3.10rc1", "3.10"), ("none", "none")])
@@ -47,7 +47,7 @@ def test_measurements_come_back_oldest_first_across_runs(store):
 
 
 def test_measurements_of_anything_else_are_left_out(store):
-    others = [measurement(m=17), measurement(stage="final"), *(measurement(layer=x) for x in OTHER_LAYERS)]
+    others = [measurement(m=17), measurement(stage="final"), *(measurement(key=x) for x in OTHER_KEYS)]
     store.add_measurements(store.start_run(H100, MEASURED), others)
     runs = [(H100, REPLAYED), (H100, replace(MEASURED, triton="3.60.0"))]
     for gpu, provenance in runs + [(gpu, MEASURED) for gpu in OTHER_GPUS]:
@@ -79,13 +79,13 @@ def test_retuning_a_slot_keeps_its_history_and_every_other_slot(store, m_max, mo
     monkeypatch.setattr("autotune_db.store._BATCH", 5)
     old = winner(m_max=m_max)
     changes = [{"m_min": 1}, {"m_max": 32}, {"mode": "eager"}, {"provenance": REPLAYED}]
-    changes += [{"layer": layer} for layer in OTHER_LAYERS] + [{"gpu": gpu} for gpu in OTHER_GPUS]
+    changes += [{"key": key} for key in OTHER_KEYS] + [{"gpu": gpu} for gpu in OTHER_GPUS]
     others = [replace(old, **change) for change in changes]
     run = store.start_run(H100, MEASURED)
     store.add_winners(run, [old, *others])
     before = store.winners()
-    new = replace(old, bf16_us=2.0)
-    store.add_winners(run, [replace(old, bf16_us=1.0), new])
+    new = replace(old, baseline_us=2.0)
+    store.add_winners(run, [replace(old, baseline_us=1.0), new])
     assert store.winners() == [new if kept == old else kept for kept in before]
     assert len(before) == len(others) + 1
     assert sql(store, "SELECT bf16_us FROM winners WHERE NOT is_current ORDER BY id") == [(40.25,), (1.0,)]
@@ -101,15 +101,17 @@ def test_the_database_refuses_two_current_winners_in_a_slot(store, m_max):
 def test_a_write_that_fails_midway_changes_nothing(store):
     store.merge([winner()])
     with pytest.raises(StorageError):
-        store.add_winners(404, [winner(bf16_us=1.0)])  # No such run: it fails after retiring the old winner.
+        store.add_winners(
+            404, [winner(baseline_us=1.0)]
+        )  # No such run: it fails after retiring the old winner.
     assert store.winners() == [winner()]
 
 
 def test_merge_keeps_the_later_date_and_on_a_tie_the_incumbent(store):
     assert store.merge([dated(2)]) == 1
-    assert store.merge([dated(1), dated(2, bf16_us=1.0)]) == 0
+    assert store.merge([dated(1), dated(2, baseline_us=1.0)]) == 0
     assert store.winners() == [dated(2)]
-    assert store.merge([dated(3), dated(5), dated(5, bf16_us=1.0), dated(4)]) == 1
+    assert store.merge([dated(3), dated(5), dated(5, baseline_us=1.0), dated(4)]) == 1
     assert store.winners() == [dated(5)]
 
 
@@ -127,5 +129,12 @@ def test_a_later_replayed_winner_does_not_displace_a_measured_one(store):
 
 def test_a_winner_that_could_not_be_exported_stops_the_whole_merge(store):
     with pytest.raises(StorageError, match="bf16_us"):
-        store.merge([winner(), winner(m_min=1, bf16_us=math.inf)])
+        store.merge([winner(), winner(m_min=1, baseline_us=math.inf)])
     assert store.winners() == []
+
+
+def test_seeds_are_kept_once_and_the_last_comes_first(store):
+    first, second = (SeedRow(KEY, 16, "row", {"block_m": size}) for size in (16, 32))
+    store.add_seeds([first, first, replace(first, m=32), replace(first, key=OTHER_KEYS[-1])])
+    store.add_seeds([second, first])
+    assert store.seeds(KEY, 16) == [second, first]

@@ -12,11 +12,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from autotune_db.entries import to_entry
-from autotune_db.records import Gpu, Layer, Pick, StorageError
+from autotune_db.records import Gpu, Key, Layer, Pick, StorageError
 from autotune_db.table import FORMAT, read_table, table_catalog, write_table
 from autotune_db.table_lines import LineCatalog
 from db.processes import run
-from db.sample_records import VERSION_1, winner
+from db.sample_records import H100, KEY, VERSION_1, VERSION_2, winner
 
 quick = settings(
     max_examples=100, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -29,7 +29,7 @@ NOT_OURS = [
     (b"SQLite format 3\0" + bytes(100), "SQLite database"),
     (b"[1, 2]", "not an fp8-autotune table"),
     (b'{"version": 1, "winners": []}', "not an fp8-autotune table"),
-    (b'{"format": "fp8-autotune-table", "version": 2}', "version 2 table needs a newer"),
+    (b'{"format": "fp8-autotune-table", "version": 3}', "version 3 table needs a newer"),
     (b'{"format": "fp8-autotune-table", "version": true}', "positive integer"),
     (b'{"format": "fp8-autotune-table", "vers', "not valid JSON"),
     (b'{"\xff": 1}', "not valid JSON"),
@@ -82,7 +82,7 @@ def test_a_table_saved_on_windows(table, encoding):
 def served(table):
     catalog = table_catalog(table)
     assert set(catalog.gpus()) == {each.gpu for each in VERSION_1}
-    keys = dict.fromkeys((each.gpu, each.layer) for each in VERSION_1)
+    keys = dict.fromkeys((each.gpu, each.key) for each in VERSION_1)
     return [each for key in keys for each in catalog.winners(*key)]
 
 
@@ -95,7 +95,7 @@ def test_an_exported_table_is_decoded_on_demand(table):
 def test_an_edited_table_serves_but_is_checked_whole(table):
     write_table(table, VERSION_1)
     table.write_text(table.read_text().replace("40.25", "41.25"))
-    assert [each.bf16_us for each in served(table)] == [41.25] * 4
+    assert [each.baseline_us for each in served(table)] == [41.25] * 4
     table.write_text(table.read_text().replace('"eager"', '"eagre"'))
     with pytest.raises(StorageError, match="entry 3: mode"):
         table_catalog(table)
@@ -103,9 +103,9 @@ def test_an_edited_table_serves_but_is_checked_whole(table):
 
 def test_the_search_finds_each_layer_and_no_neighbour(table):
     gpus = [Gpu(name, 90, count) for name in ("A", "A é", "a") for count in (9, 132)]
-    layers = [Layer(n, 64, "rowwise", precise, False) for n in (9, 10, 100) for precise in (False, True)]
+    layers = [Layer(n, 64, "rowwise", precise, False).key for n in (9, 10, 100) for precise in (False, True)]
     keys = list(itertools.product(gpus, layers))
-    stored = {key: [winner(gpu=key[0], layer=key[1], m_min=m) for m in (1, 2)] for key in keys[1:-1:2]}
+    stored = {key: [winner(gpu=key[0], key=key[1], m_min=m) for m in (1, 2)] for key in keys[1:-1:2]}
     for kept in (stored, {}):
         write_table(table, itertools.chain(*kept.values()))
         catalog = table_catalog(table)
@@ -183,7 +183,7 @@ def test_a_folder_or_pipe_is_not_overwritten(table):
 
 def test_an_unreadable_table_is_never_written(table):
     with pytest.raises(StorageError, match="bf16_us"):
-        write_table(table, [winner(bf16_us=math.nan)])
+        write_table(table, [winner(baseline_us=math.nan)])
     assert not table.exists()
 
 
@@ -225,11 +225,11 @@ json_values = st.recursive(
 
 
 @quick
-@given(st.builds(winner, gpu=st.builds(Gpu, text, sizes, sizes), bf16_us=times, fp8=picks))
+@given(st.builds(winner, gpu=st.builds(Gpu, text, sizes, sizes), baseline_us=times, best=picks))
 def test_the_round_trip_is_exact(table, original):
     write_table(table, [original])
     assert read_table(table) == [original]
-    assert table_catalog(table).winners(original.gpu, original.layer) == [original]
+    assert table_catalog(table).winners(original.gpu, original.key) == [original]
 
 
 @quick
@@ -252,3 +252,35 @@ def test_damage_raises_only_storage_error(table, start, length, junk):
     table.write_bytes(whole[:start] + junk + whole[start + length :])
     with suppress(StorageError):
         read_table(table)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"operation": 3}, "operation must be text"),
+        ({"key": []}, "key must be an object"),
+        ({"key": {"a": 1.5}}, "key.a must be an integer, text"),
+        ({"key": {"a": 2**31}}, "key.a must be an integer from"),
+        ({"key": {"a": "x" * 1000}}, "at most 1000 characters"),
+        ({"operation": "dense", "key": KEY.fields | {"n": 0}}, "n must be an integer from 1"),
+        ({"beats_baseline": 1}, "beats_baseline must be true or false"),
+        ({"best": None}, "best must be an object when beats_baseline is true"),
+    ],
+)
+def test_a_bad_field_of_another_operation_is_named(table, change, message):
+    write_entries(table, [to_entry(VERSION_2[-1]) | change], version=2)
+    with pytest.raises(StorageError, match=f"entry 1: .*{message}"):
+        read_table(table)
+
+
+keys = st.builds(Key, text, st.dictionaries(text, sizes | st.booleans() | text, max_size=3))
+
+
+@settings(quick, max_examples=30)
+@given(st.lists(keys, min_size=1, max_size=4, unique=True))
+def test_any_key_is_stored_and_found_again(table, store, drawn):
+    winners = [winner(key=key) for key in drawn]
+    write_table(table, [winner(), *winners])
+    assert [table_catalog(table).winners(H100, key) for key in drawn] == [[each] for each in winners]
+    store.merge(read_table(table))
+    assert all(each in store.winners() for each in winners)

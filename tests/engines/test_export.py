@@ -31,11 +31,11 @@ def test_the_nearest_key_is_the_intended_row_at_every_m(buckets):
         covering = [w for w in winners if w.m_min <= m <= (w.m_max or m)]
         narrowest = min(covering, key=lambda w: ((w.m_max or float("inf")) - w.m_min, -w.m_min), default=None)
         taken = table.rows[min(table.rows, key=lambda key: abs(key - m))]
-        assert taken == (VLLM.row(narrowest.fp8.config) if narrowest else DEFAULT)
+        assert taken == (VLLM.row(narrowest.best.config) if narrowest else DEFAULT)
     assert not list(check_gaps(table.rows, table.name))
 
 
-@pytest.mark.parametrize("change", [{"precision": "bf16"}, {"bf16_us": 9.0}])
+@pytest.mark.parametrize("change", [{"beats_baseline": False}, {"baseline_us": 9.0}])
 def test_a_row_that_did_not_beat_the_default_is_left_out(change):
     [table] = tables_of([replace(winner(1, None), **change)], "vllm")
     assert table.rows == {1: DEFAULT}

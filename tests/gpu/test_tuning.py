@@ -8,12 +8,17 @@ import torch
 from click.testing import CliRunner
 
 import autotune
+from autotune._lookup import lookup_problem
 from autotune.cli.main import main
+from autotune.runtime import dense_harness
+from autotune.tuner import scheduling
 from autotune.tuner.backends.local import LocalBackend
-from autotune.tuner.worker import benchmark as stopwatch
+from autotune.tuner.tune import run_jobs
+from autotune.tuner.worker.benchmark import BenchmarkWorker
 from autotune_kernels.config import BF16
 from autotune_kernels.problem import Problem
 from rig import needs_gpu, runnable
+from toy_operation import Gate
 from tuner.ray_cluster import local_cluster
 
 pytestmark = needs_gpu
@@ -51,7 +56,7 @@ def test_recorded_traffic_is_tuned(tmp_path):
 def test_a_wrong_output_gets_no_time(mode, monkeypatch):
     problem = Problem(512, 1024)
     sound, broken = runnable(problem)["swapped"], runnable(problem)["tiled"]
-    runner_for = stopwatch.runner_for
+    runner_for = dense_harness.runner_for
 
     def with_a_bad_row(configs, *rest):
         def run(*operands):
@@ -61,9 +66,9 @@ def test_a_wrong_output_gets_no_time(mode, monkeypatch):
 
         return run
 
-    monkeypatch.setattr(stopwatch, "runner_for", with_a_bad_row)
+    monkeypatch.setattr(dense_harness, "runner_for", with_a_bad_row)
     with torch.cuda.stream(torch.cuda.current_stream()):
-        outcomes = stopwatch.BenchmarkWorker(1).time(problem, 300, mode, [BF16, sound, broken], 3)
+        outcomes = BenchmarkWorker(1).time(problem, 300, mode, [BF16, sound, broken], 3)
     assert [outcomes[config].status for config in (BF16, sound, broken)] == ["ok", "ok", "wrong"]
     assert outcomes[broken].time_us is None
 
@@ -71,7 +76,7 @@ def test_a_wrong_output_gets_no_time(mode, monkeypatch):
 def test_an_illegal_access_costs_one_config():
     problem = Problem(512, 1024)
     sound, broken = runnable(problem)["swapped"], runnable(problem)["tiled"]
-    with closing(LocalBackend("gpu.stray_stopwatch:StrayStopwatch")) as backend:
+    with closing(LocalBackend("gpu.stray_worker:StrayWorker")) as backend:
         outcomes = backend.compare(problem, 16, "graph", [BF16, broken, sound])
     assert [outcomes[config].status for config in (BF16, broken, sound)] == ["ok", "crashed", "ok"]
     assert "illegal" in outcomes[broken].detail
@@ -84,9 +89,17 @@ def test_a_second_process_on_the_gpu_is_seen():
             assert first.other_processes() == before + 1
 
 
-def test_verify_races_what_a_run_stored():
+def test_verify_times_what_a_run_stored():
     autotune.tune(shapes=[(2048, 4096)], m=[16], trials=4, gpus=[0], progress=False)
     result = CliRunner().invoke(main, ["verify", "--tolerance", "1000", "--json"])
     findings = json.loads(result.stdout)["findings"]
     assert len(findings) == 2
     assert all(finding["fp8_us"] > 0 and finding["bf16_us"] > 0 for finding in findings)
+
+
+def test_an_operation_from_another_module_is_tuned():
+    problem = Gate(4096, "relu")
+    summary = run_jobs(scheduling.by_problem(scheduling.problem_weights(problem, 1, [256]), 4))
+    assert (summary.tuned, summary.failures) == (1, {})
+    choice = lookup_problem(256, problem, fallback=False)
+    assert (choice.kernel, choice.source) == ("fused", "tuned")

@@ -40,8 +40,9 @@ class FakeGpu:
         for n, k in shapes:
             for bucket, m, time_us in (((1, 1), 1, one), ((2, 16), 64, few), ((17, None), 1024, many)):
                 best = pick(time_us, m=m, problem=Problem(n, k, **layer))
-                verdict = "fp8" if time_us < BF16_US - 1 else "bf16"
-                found = winner(time_us, bucket, n=n, k=k, fp8=best, precision=verdict, **layer)
+                found = winner(
+                    time_us, bucket, n=n, k=k, best=best, beats_baseline=time_us < BF16_US - 1, **layer
+                )
                 self._winners += [replace(found, mode=mode) for mode in modes]
         write_table(self._table, self._winners)
         self._monkeypatch.setenv("AUTOTUNE_TABLE", str(self._table))

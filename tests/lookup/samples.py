@@ -42,10 +42,10 @@ def winner(
     **changes,
 ):
     """An FP8 win over BF16's 40 us. Tests tell winners apart by their times."""
-    layer = Layer(n, k, recipe, precise, static)
+    layer = Layer(n, k, recipe, precise, static).key
     best = pick(time_us, problem=Problem(n, k, recipe, precise, static), device=device)
     return replace(
-        Winner(as_gpu(device), layer, *bucket, "graph", "fp8", 40.0, best, None, MEASURED), **changes
+        Winner(as_gpu(device), layer, *bucket, "graph", True, 40.0, best, None, MEASURED), **changes
     )
 
 
@@ -58,6 +58,6 @@ def store(*winners, path=None):
 
 def ship(*winners, gpu="h100", model="sample", folder=None):
     """Makes them a shipped table: by default, in the folder that stands in for the package's."""
-    path = Path(folder or os.environ[SWITCH], file_name(gpu, winners[0].layer.recipe, model))
+    path = Path(folder or os.environ[SWITCH], file_name(gpu, winners[0].key.layer.recipe, model))
     write_packed(path, winners)
     return path

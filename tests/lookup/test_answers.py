@@ -102,7 +102,7 @@ def test_a_name_that_two_gpus_share_is_refused():
     ("changes", "stale"),
     [
         ({"provenance": OLD_TRITON}, True),
-        ({"fp8": replace(pick(), kernel_hash="0000")}, True),
+        ({"best": replace(pick(), kernel_hash="0000")}, True),
         ({"provenance": replace(MEASURED, triton=".".join([*MEASURED.triton.split(".")[:2], "99"]))}, False),
         ({"provenance": replace(MEASURED, torch="2.0.0", driver="1.0")}, False),
     ],
@@ -114,7 +114,7 @@ def test_a_stale_winner_is_flagged_and_still_serves(changes, stale):
 
 
 def test_where_bf16_won_only_no_fallback_gives_fp8():
-    store(winner(50.0, precision="bf16"))
+    store(winner(50.0, beats_baseline=False))
     assert ask() == autotune.Choice("bf16", "bf16", {}, "tuned", False, 40.0, 40.0)
     assert ask(fallback=False) == autotune.Choice(
         "fp8", pick().kernel, pick().config, "tuned", False, 50.0, 40.0
@@ -122,7 +122,7 @@ def test_where_bf16_won_only_no_fallback_gives_fp8():
 
 
 def test_no_fallback_gives_a_default_where_no_fp8_kernel_worked():
-    store(winner(precision="bf16", fp8=None))
+    store(winner(beats_baseline=False, best=None))
     assert (ask(fallback=False).precision, ask(fallback=False).source) == ("fp8", "default")
 
 

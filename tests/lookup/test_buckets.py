@@ -67,4 +67,4 @@ def test_lookup_agrees_with_a_plain_search_of_overlapping_buckets(seed, serve_ta
         best = min(
             covering, key=lambda w: (w.provenance.replayed, w in database, w.m_max - w.m_min), default=None
         )
-        assert autotune.lookup(m, N, K, gpu="h100").time_us == (best and best.fp8.time_us)
+        assert autotune.lookup(m, N, K, gpu="h100").time_us == (best and best.best.time_us)

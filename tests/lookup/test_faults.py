@@ -118,7 +118,7 @@ def test_an_unknown_gpu_gets_bf16():
 
 @pytest.mark.parametrize("fault", UNRUNNABLE)
 def test_a_config_that_cannot_run_yields_to_its_runner_up(fault):
-    store(winner(fp8=UNRUNNABLE[fault], runner_up=pick(25.0, portable=True)))
+    store(winner(best=UNRUNNABLE[fault], runner_up=pick(25.0, portable=True)))
     choice, warning = ask_often()
     assert (choice.source, choice.time_us, choice.config) == ("tuned", 25.0, pick(portable=True).config)
     assert "cannot run" in warning
@@ -126,7 +126,7 @@ def test_a_config_that_cannot_run_yields_to_its_runner_up(fault):
 
 def test_a_winner_that_cannot_run_yields_to_the_next_source(serve_table):
     store(winner(25.0))
-    serve_table(winner(fp8=UNRUNNABLE["kernel"]))
+    serve_table(winner(best=UNRUNNABLE["kernel"]))
     assert ask_often()[0].time_us == 25.0
 
 

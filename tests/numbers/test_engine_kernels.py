@@ -6,7 +6,6 @@ The real engines are tested if their packages are on the path. An unpacked wheel
 import shutil
 from dataclasses import replace
 from importlib.util import find_spec
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,11 +14,11 @@ import rig
 import stand_in_engine
 from autotune._resolve.records import as_gpu
 from autotune.engines.formats import USUAL_BLOCK
+from autotune.engines.tables import harness
 from autotune.engines.tables.export import tables_of, write_tables
-from autotune.engines.tables.families import ENGINE_FAMILIES
+from autotune.engines.tables.families import ENGINE_FAMILIES, EngineProblem
 from autotune.engines.tables.installed import installed
 from autotune.engines.tables.kernel import EngineKernel, input_operand, meta_operands, weight_operand
-from autotune.tuner.engine import stopwatch
 from autotune_kernels.config import Config
 from autotune_kernels.operations.dense_check import Expected
 from autotune_kernels.problem import GROUP, Problem
@@ -36,7 +35,7 @@ def source(request, monkeypatch, tmp_path):
         stand_in_engine.install(monkeypatch, tmp_path / "site")
     elif find_spec(family.format.engine) is None:
         pytest.skip(f"needs {family.format.title}")
-    stopwatch._launching.cache_clear()
+    harness._launching.cache_clear()
     return installed(family)
 
 
@@ -69,7 +68,7 @@ def test_the_engine_loads_an_exported_table_and_gives_right_output(source, tmp_p
         else:
             row = kernel.loader(N, K, m)
         default = family.format.default_row(USUAL_BLOCK)
-        assert row == (default if index is None else family.row(winners[index].fp8.config))
+        assert row == (default if index is None else family.row(winners[index].best.config))
         if row:
             x = random_rows(m, K, 1.0)
             y = kernel(row, input_operand(quantize_input(x, problem.scaling), K), weight_operand(weight, K))
@@ -87,12 +86,11 @@ def test_our_default_row_is_the_engines_default(source):
 
 def test_the_check_passes_a_sound_row_and_catches_one_that_skips_scales(source, monkeypatch):
     if not rig.ON_GPU:
-        monkeypatch.setattr(stopwatch, "Timer", lambda n, k: SimpleNamespace(copies=2))
-        monkeypatch.setattr(stopwatch, "random_rows", random_rows)
+        monkeypatch.setattr(harness, "random_rows", random_rows)
     family = source.family
-    layer = stopwatch._EngineLayer(Problem(N, K, family.format.recipe))
+    layer = harness.EngineHarness(EngineProblem(family.name, N, K), rig.DEVICE, 2)
     sound = family.config(stand_in_engine.row(block_n=64))
-    assert layer.fault_in(layer.call(sound, 5, rig.DEVICE)(1), sound) is None
+    assert layer.fault_in(layer.call(sound, 5)(1), sound) is None
     if family.format.engine == "vllm":
         deep = Config.of(family.name, **sound.params | {"block_k": 256})
-        assert "off by" in layer.fault_in(layer.call(deep, 5, rig.DEVICE)(1), deep)
+        assert "off by" in layer.fault_in(layer.call(deep, 5)(1), deep)

@@ -22,17 +22,17 @@ def faults(folder):
         gpu, recipe, _ = path.name.split(".", 2)
         winners = read_packed(path)
         for w in winners:
-            where = f"{path.name}: {w.layer.n}x{w.layer.k} at M={bucket_of(w)}"
-            if (w.gpu, w.layer.recipe) != (as_gpu(SHORT_NAMES[gpu]), recipe):
+            where = f"{path.name}: {w.key.layer.n}x{w.key.layer.k} at M={bucket_of(w)}"
+            if (w.gpu, w.key.layer.recipe) != (as_gpu(SHORT_NAMES[gpu]), recipe):
                 yield f"{where} is in the wrong file"
             if w.provenance.replayed:
                 yield f"{where} was not measured"
-            for config in map(config_of, filter(None, (w.fp8, w.runner_up))):
-                if reason := why_illegal(config, Problem(**vars(w.layer)), as_device(w.gpu)):
+            for config in map(config_of, filter(None, (w.best, w.runner_up))):
+                if reason := why_illegal(config, Problem(**w.key.fields), as_device(w.gpu)):
                     yield f"{where} is illegal: {reason}"
-        whole = {(w.layer, bucket, mode) for w in winners for bucket in buckets() for mode in MODES}
-        if missing := whole - {(w.layer, bucket_of(w), w.mode) for w in winners}:
-            yield f"{path.name} lacks {len(missing)} of its verdicts"
+        whole = {(w.key, bucket, mode) for w in winners for bucket in buckets() for mode in MODES}
+        if missing := whole - {(w.key, bucket_of(w), w.mode) for w in winners}:
+            yield f"{path.name} lacks {len(missing)} of its winners"
 
 
 def test_every_shipped_table_is_legal_measured_and_whole():
@@ -46,12 +46,12 @@ def too_deep():
 @pytest.mark.parametrize(
     ("changes", "fault"),
     [
-        ({"fp8": too_deep()}, "is illegal"),
-        ({"fp8": too_deep(), "precision": "bf16"}, "is illegal"),
+        ({"best": too_deep()}, "is illegal"),
+        ({"best": too_deep(), "beats_baseline": False}, "is illegal"),
         ({"runner_up": Pick("retired", {}, "0" * 16, 8.0)}, "is illegal"),
         ({"provenance": REPLAYED}, "was not measured"),
         ({"gpu": as_gpu(H200)}, "is in the wrong file"),
-        ({"m_max": 5000}, "lacks 1 of its verdicts"),
+        ({"m_max": 5000}, "lacks 1 of its winners"),
     ],
 )
 def test_one_bad_winner_is_found(changes, fault):

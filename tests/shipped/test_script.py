@@ -66,7 +66,7 @@ def rig(monkeypatch, tmp_path, capsys):
 def test_the_real_list_has_a_file_and_layers_for_each_table():
     tables = load().TABLES
     assert sorted(table.file for table in tables) == sorted(path.name for path in FOLDER.glob("*.gz"))
-    assert all(len(table.cells) >= 4 * len(buckets()) for table in tables)
+    assert all(len(table.tasks) >= 4 * len(buckets()) for table in tables)
 
 
 def test_it_tunes_a_shared_shape_once_and_its_tables_serve(rig):
@@ -142,9 +142,9 @@ def test_stale_winners_are_not_written_and_the_earlier_file_stays(rig, change):
     rig("--model a")
     before = (rig.out / A).read_bytes()
     if change == "triton":
-        rig.script._installed_triton = lambda: "99.0.0"
+        rig.script.installed_triton = lambda: "99.0.0"
     else:
-        rig.script.NoGpu.kernel_hash = staticmethod(lambda kernel: "changed")
+        rig.script.NoGpu.kernel_hash = staticmethod(lambda problem, kernel: "changed")
     said = rig("--write-only --model a", exit_code=1)
     assert "4 stale winners" in said
     assert "the earlier file is left" in said
@@ -156,7 +156,7 @@ def test_an_illegal_runner_up_is_not_written(rig):
     with Store(rig.db) as database:
         first = database.winners()[0]
         run = database.start_run(first.gpu, first.provenance)
-        database.add_winners(run, [replace(first, runner_up=replace(first.fp8, kernel="retired"))])
+        database.add_winners(run, [replace(first, runner_up=replace(first.best, kernel="retired"))])
     assert "is illegal" in rig("--write-only --model a", exit_code=1)
 
 

@@ -52,7 +52,7 @@ def test_another_gpus_table_never_counts(monkeypatch, device):
 
 def test_a_stale_one_serves_and_says_so():
     old = winner(bucket=(1, 1))
-    old = replace(old, fp8=replace(old.fp8, kernel_hash="0" * 16))
+    old = replace(old, best=replace(old.best, kernel_hash="0" * 16))
     ship(old, winner(bucket=(2, 2), provenance=OLD_TRITON), winner())
     choices = [autotune.lookup(m, N, K, gpu="h100") for m in (1, 2, 16)]
     assert [(c.source, c.stale) for c in choices] == [("shipped", stale) for stale in (True, True, False)]

@@ -15,15 +15,14 @@ from autotune.tuner import scheduling
 from autotune.tuner.budget import Clock, seconds_of
 from autotune.tuner.run import Run
 from autotune.tuner.scheduling import DevicePool
-from autotune.tuner.selection import portable
 from autotune_db.store import Store
 from autotune_kernels.device import SHORT_NAMES
-from autotune_kernels.operations.dense import default_fp8
+from autotune_kernels.operations.dense import DENSE, default_fp8
 from autotune_kernels.problem import Problem
 from fake_backend import PROBLEM, FakeBackend, plain_cost, stepped_cost
 
 SMALL = Problem(1024, 4096)
-WEIGHTS = {**scheduling.layer_weights(SMALL, 1, [1, 16]), **scheduling.layer_weights(PROBLEM, 1, [1, 16])}
+WEIGHTS = {**scheduling.problem_weights(SMALL, 1, [1, 16]), **scheduling.problem_weights(PROBLEM, 1, [1, 16])}
 
 
 def run_for(budget_s, db, weights=WEIGHTS, trials=None, cost=plain_cost, **options):
@@ -81,7 +80,7 @@ def test_a_budget_is_spent_but_not_overspent(db):
 
 def test_a_short_budget_goes_to_the_heaviest_and_a_later_one_goes_on(db):
     run, first, _, winners = run_for(15, db)
-    assert {(winner.layer.n, winner.m_max) for winner in winners} == {(PROBLEM.n, 1)}
+    assert {(winner.key.layer.n, winner.m_max) for winner in winners} == {(PROBLEM.n, 1)}
     assert (run.tuned, run.unreached) == (1, 3)
     run, second, _, winners = run_for(300, db)
     assert (run.unreached, len(winners)) == (0, 8)
@@ -94,7 +93,7 @@ def test_a_run_ends_early_once_its_trials_or_its_space_are_used_up(db):
 
 
 def test_halves_that_the_budget_left_out_are_tuned_later(db):
-    weights = scheduling.layer_weights(PROBLEM, 1, [1024])
+    weights = scheduling.problem_weights(PROBLEM, 1, [1024])
     winners = run_for(10, db, weights, trials=9, cost=stepped_cost)[3]
     assert {bucket_of(winner) for winner in winners} == {(513, 1024)}
     winners = run_for(10**6, db, weights, trials=9, cost=stepped_cost)[3]
@@ -106,7 +105,7 @@ def run_out_at(db, top, m, cost):
     now = [0]
     backend = FakeBackend(lambda *args: now.append(95 if args[1] == m else now[-1]) or cost(*args))
     with Store(db) as store:
-        jobs = scheduling.deepening(scheduling.layer_weights(PROBLEM, 1, [top]), 9)
+        jobs = scheduling.deepening(scheduling.problem_weights(PROBLEM, 1, [top]), 9)
         Run(store, [backend], jobs, Clock(100, now=lambda: now[-1])).tune()
         return [config for _, at, config in backend.measured if at == m], store.winners()
 
@@ -117,13 +116,13 @@ def test_a_search_that_is_cut_short_has_the_default_and_a_runner_up(db):
     )
     assert default_fp8(PROBLEM, 128, SHORT_NAMES["h100"]) in measured
     assert len(measured) < 9
-    assert {(w.fp8.kernel, w.runner_up is None) for w in winners} == {("hopper", False)}
+    assert {(w.best.kernel, w.runner_up is None) for w in winners} == {("hopper", False)}
 
 
 def test_a_half_is_not_cut_short(db):
     *before_the_last, _ = run_out_at(db, 1024, 768, stepped_cost)[0]
     assert default_fp8(PROBLEM, 768, SHORT_NAMES["h100"]) in before_the_last
-    assert portable(before_the_last)
+    assert any(map(DENSE.is_portable, before_the_last))
 
 
 def test_a_run_gives_late_gpus_a_tenth_of_its_budget(db, monkeypatch):
@@ -149,7 +148,7 @@ def run_until_cut(db, ms, hangs_at, cost):
     backend = FakeBackend(cost_or_hang)
     backend.close = closed.set
     with Store(db) as store:
-        jobs = scheduling.deepening(scheduling.layer_weights(PROBLEM, 1, ms), None)
+        jobs = scheduling.deepening(scheduling.problem_weights(PROBLEM, 1, ms), None)
         run = Run(store, [backend], jobs, Clock(100, now=lambda: now[0]))
         run.tune()
         assert closed.is_set()
@@ -168,10 +167,10 @@ def test_a_cut_inside_a_half_keeps_the_whole_buckets_verdict(db):
     assert (run.tuned, run.unreached) == (1, 0)
 
 
-def test_free_lanes_go_to_the_heavy_layer_before_a_light_one_gets_more():
+def test_free_threads_go_to_the_heavy_layer_before_a_light_one_gets_more():
     backend = FakeBackend()
     backend.concurrency = 6
-    weights = {**scheduling.layer_weights(SMALL, 1, [1]), **scheduling.layer_weights(PROBLEM, 1000, None)}
+    weights = {**scheduling.problem_weights(SMALL, 1, [1]), **scheduling.problem_weights(PROBLEM, 1000, None)}
     started = [
         job for _, job in DevicePool([backend], scheduling.deepening(weights, None), in_order=True).assign()
     ]
@@ -181,7 +180,7 @@ def test_free_lanes_go_to_the_heavy_layer_before_a_light_one_gets_more():
 
 
 def test_a_later_pass_replaces_an_earlier_one_in_a_merge(db, tmp_path):
-    weights = scheduling.layer_weights(PROBLEM, 1, [16])
+    weights = scheduling.problem_weights(PROBLEM, 1, [16])
     early, late = (run_for(10**6, db, weights, trials)[3] for trials in (2, 40))
     with Store(tmp_path / "central.db") as central:
         assert [central.merge(winners) for winners in (early, late, early)] == [2, 2, 0]

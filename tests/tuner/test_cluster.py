@@ -49,7 +49,7 @@ def survives_a_killed_worker_among_unlike_gpus(address, folder):
             {name: partial(remote[name].open, workers[name]) for name in workers}, stack
         )
         config = opened[1].space(Problem(*SHAPES[0]), 1)[0]
-        assert list(remote["other"].measure(Problem(*SHAPES[0]), 1, [config], enough=lambda: True)) == []
+        assert list(remote["other"].measure(Problem(*SHAPES[0]), 1, [config], should_stop=lambda: True)) == []
         run, winners = run_on(opened, folder / "fleet.db", [1, 16], 20, [Problem(*shape) for shape in SHAPES])
     bare, doomed = (str(w.message) for w in caught if w.category is autotune.AutotuneWarning)
     assert "without bare" in bare

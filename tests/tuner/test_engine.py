@@ -8,15 +8,14 @@ import pytest
 import autotune
 import stand_in_engine as engine
 from autotune._errors import AutotuneError, AutotuneWarning, InputError
-from autotune._resolve.records import config_of
-from autotune.engines.tables.families import ENGINE_FAMILIES, engine_space
-from autotune.engines.tables.installed import installed
-from autotune.engines.winners import is_stale
+from autotune._resolve.records import config_of, is_stale
+from autotune.engines.tables.families import EngineProblem
 from autotune.tuner.backends.base import Outcome
-from autotune.tuner.engine.bench import EngineBench
+from autotune.tuner.backends.local import LocalBackend
 from autotune_db.store import Store
 from autotune_kernels.device import SHORT_NAMES
-from autotune_kernels.problem import Problem, cdiv
+from autotune_kernels.legality import search_space
+from autotune_kernels.problem import cdiv
 from fake_backend import plain_cost
 from stand_in_engine import VLLM, row
 
@@ -34,8 +33,12 @@ def tune(**options):
 def test_the_best_row_wins_and_a_second_run_has_nothing_to_do(configs, monkeypatch):
     backends = engine.fake_gpu(monkeypatch)
     [winner] = tune(trials=18)._winners
-    assert (winner.layer.recipe, winner.precision, winner.bf16_us) == ("vllm-blockwise", "fp8", 20)
-    assert winner.fp8.time_us == min(engine.usual_cost(c, 16, "") for *_, c in backends[0].measured)
+    assert (winner.key.layer.recipe, winner.beats_baseline, winner.baseline_us) == (
+        "vllm-blockwise",
+        True,
+        20,
+    )
+    assert winner.best.time_us == min(engine.usual_cost(c, 16, "") for *_, c in backends[0].measured)
     again = tune(trials=18)
     assert (again.already_tuned, again.measured) == (1, 0)
 
@@ -48,12 +51,12 @@ def test_its_winners_neither_serve_nor_seed_nor_displace_ours(configs, monkeypat
     ours = tune(engine=None, recipe="blockwise")._winners
     assert VLLM.name not in {config.kernel for *_, config in backends[0].measured}
     with Store(db) as store:
-        assert store.winners() == sorted([*ours, *theirs], key=lambda w: (w.layer.recipe, w.mode))
+        assert store.winners() == sorted([*ours, *theirs], key=lambda w: (w.key.layer.recipe, w.mode))
 
 
 def test_the_default_stays_if_every_row_loses_to_it_at_one_end(configs, monkeypatch):
     engine.fake_gpu(monkeypatch, lambda c, m, mode: (21.0 if m == 9 else 5.0) if c.params else 20.0)
-    assert [winner.precision for winner in tune()._winners] == ["bf16"]
+    assert [winner.beats_baseline for winner in tune()._winners] == [False]
 
 
 def test_a_row_that_is_wrong_at_one_end_cannot_win(configs, monkeypatch):
@@ -65,8 +68,8 @@ def test_a_row_that_is_wrong_at_one_end_cannot_win(configs, monkeypatch):
     engine.write_table(configs, {16: row()})
     engine.fake_gpu(monkeypatch, cost)
     [winner] = tune()._winners
-    assert winner.precision == "fp8"
-    assert winner.fp8.config["block_m"] != 64
+    assert winner.beats_baseline
+    assert winner.best.config["block_m"] != 64
 
 
 def test_no_row_is_behind_the_engines_own_table(configs, monkeypatch):
@@ -84,7 +87,7 @@ def test_no_row_is_behind_the_engines_own_table(configs, monkeypatch):
     winners = sorted(tune(m=[64])._winners, key=lambda w: w.m_max - w.m_min)
     for m in range(33, 65):
         serving = next(w for w in winners if w.m_min <= m <= w.m_max)
-        assert cost(config_of(serving.fp8), m, "graph") == 8
+        assert cost(config_of(serving.best), m, "graph") == 8
 
 
 @pytest.mark.parametrize("tiles", range(9, 17))
@@ -98,7 +101,7 @@ def test_a_row_that_loses_at_one_count_of_tiles_cannot_win(configs, monkeypatch,
         return 10.0 if config == VLLM.config(shipped) else 11.0 if cdiv(m, 64) == tiles else 9.0
 
     engine.fake_gpu(monkeypatch, cost)
-    assert [config_of(winner.fp8) for winner in tune(m=[1024])._winners] == [VLLM.config(shipped)]
+    assert [config_of(winner.best) for winner in tune(m=[1024])._winners] == [VLLM.config(shipped)]
 
 
 def test_a_faulty_table_in_the_engine_is_passed_over(configs, monkeypatch):
@@ -110,7 +113,7 @@ def test_a_faulty_table_in_the_engine_is_passed_over(configs, monkeypatch):
 
 def test_a_changed_kernel_is_searched_again(configs, monkeypatch, tmp_path):
     engine.fake_gpu(monkeypatch)
-    monkeypatch.setattr("autotune._resolve.records._installed_triton", lambda: "3.6.0")
+    monkeypatch.setattr("autotune._resolve.records.installed_triton", lambda: "3.6.0")
     [winner] = tune()._winners
     engine.install(monkeypatch, tmp_path / "commented", edit=lambda source: f"# A remark.\n{source}")
     assert not is_stale(winner)
@@ -128,7 +131,7 @@ def test_sglang_on_two_gpus_within_a_budget(monkeypatch, tmp_path, db, recipe, s
     engine.install(monkeypatch, tmp_path / "site", "sglang")
     backends = engine.fake_gpu(monkeypatch)
     winners = tune(engine="sglang", recipe=recipe, m=[1, 16], gpus=[0, 1], budget=60)._winners
-    assert [winner.layer.recipe for winner in winners] == [stored] * 2
+    assert [winner.key.layer.recipe for winner in winners] == [stored] * 2
     assert all(backend.measured for backend in backends)
     tried = [config.params for backend in backends for *_, config in backend.measured]
     assert any(p.get("swap") and p["split_k"] > 1 for p in tried) == (recipe is None)
@@ -136,9 +139,7 @@ def test_sglang_on_two_gpus_within_a_budget(monkeypatch, tmp_path, db, recipe, s
 
 @pytest.mark.parametrize("m", [128, 256])
 def test_sglang_splits_k_only_at_a_decode_step_s_sizes(m):
-    space = engine_space(
-        ENGINE_FAMILIES["sglang-blockwise"], Problem(576, 7168, "blockwise"), m, SHORT_NAMES["h100"]
-    )
+    space = search_space(EngineProblem("sglang-blockwise", 576, 7168), m, SHORT_NAMES["h100"])
     assert any(config.params["split_k"] > 1 for config in space) == (m == 128)
 
 
@@ -176,17 +177,20 @@ def test_unknown_versions(monkeypatch, tmp_path, db):
 
 def test_a_launcher_that_needs_more_of_its_engine_is_refused_at_once(monkeypatch, tmp_path):
     engine.install(monkeypatch, tmp_path, edit=lambda source: source.replace("len(w)", "novelty(w)"))
-    with pytest.raises(AutotuneError, match=r"cannot be launched.*novelty"):
-        EngineBench(installed(VLLM), "cache_stopwatch:CacheStopwatch")
+    with (
+        closing(LocalBackend("cache_worker:CacheWorker")) as backend,
+        pytest.raises(AutotuneError, match=r"cannot be launched.*novelty"),
+    ):
+        backend.prepare(EngineProblem(VLLM.name, 256, 512))
 
 
 def test_the_pool_compiles_all_that_the_launches_need(monkeypatch, tmp_path):
     engine.install(monkeypatch, tmp_path)
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
     config = VLLM.config(row())
-    with closing(EngineBench(installed(VLLM), "cache_stopwatch:CacheStopwatch")) as backend:
+    with closing(LocalBackend("cache_worker:CacheWorker")) as backend:
         found = [
-            backend.compare(Problem(256, 512, "blockwise"), m, "graph", [config])[config]
+            backend.compare(EngineProblem(VLLM.name, 256, 512), m, "graph", [config])[config]
             for m in (1, 2, 9, 16, 48)
         ]
     assert found == [Outcome("ok", 1.0)] * 5

@@ -59,7 +59,10 @@ def test_each_kind_of_gpu_gets_a_whole_table_of_its_own_times(db):
     h200 = FakeBackend(lambda *args: plain_cost(*args) / 2, gpu="h200")
     run, winners = run_on([FakeBackend(), h200, FakeBackend()], db, [1, 16], 5, PROBLEMS)
     assert (run.tuned, len(winners)) == (8, 16)
-    assert {(winner.gpu.name, winner.bf16_us) for winner in winners} == {(H100.name, 20), ("NVIDIA H200", 10)}
+    assert {(winner.gpu.name, winner.baseline_us) for winner in winners} == {
+        (H100.name, 20),
+        ("NVIDIA H200", 10),
+    }
 
 
 def test_a_lost_gpus_work_is_finished_on_another(db):
@@ -84,7 +87,7 @@ def test_a_card_that_dies_is_left_out_and_no_config_is_blamed(db, monkeypatch, t
     monkeypatch.setenv("DEAD_FLAG", str(tmp_path / "dead"))
     monkeypatch.setattr(local.LocalBackend, "compiler", "faulty_workers:SoundCompiler")
     with ExitStack() as stack, pytest.warns(AutotuneWarning, match="without GPU 1: CUDA no longer finds"):
-        open_gpu = partial(local.LocalBackend, "faulty_workers:DyingStopwatch")
+        open_gpu = partial(local.LocalBackend, "faulty_workers:DyingWorker")
         two = [stack.enter_context(closing(open_gpu(gpu=gpu))) for gpu in "01"]
         run, winners = run_on(two, db, [16], 3, [Problem(1024 * i, 4096) for i in range(1, 7)])
     assert (run.tuned, run.skipped, run.statuses, len(winners)) == (6, [], {"ok": 18}, 12)
@@ -99,9 +102,7 @@ def test_gpus_of_one_kind_must_share_a_triton(db):
 def three_gpus(monkeypatch):
     fake_nvml.install(monkeypatch, *(fake_nvml.card(H100, f"GPU-{i}") for i in range(3)))
     monkeypatch.setattr(local.LocalBackend, "compiler", "faulty_workers:Compiler")
-    monkeypatch.setattr(
-        opening, "LocalBackend", partial(local.LocalBackend, "faulty_workers:PinnedStopwatch")
-    )
+    monkeypatch.setattr(opening, "LocalBackend", partial(local.LocalBackend, "faulty_workers:PinnedWorker"))
     visible_devices.cache_clear()
     yield
     visible_devices.cache_clear()
@@ -185,5 +186,5 @@ def test_our_own_processes_are_not_counted_in_or_out_of_a_container(
         pynvml, "nvmlDeviceGetComputeRunningProcesses", lambda h: listed * (h.uuid == "GPU-2")
     )
     with closing(local.LocalBackend("faulty_workers:BenchmarkWorker")) as backend:
-        monkeypatch.setattr(backend._stopwatch, "call", lambda *_, **__: (7, processes_on("2")))
+        monkeypatch.setattr(backend._worker, "call", lambda *_, **__: (7, processes_on("2")))
         assert backend.other_processes() == others

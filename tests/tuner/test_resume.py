@@ -43,14 +43,14 @@ def test_more_trials_continue_the_search(db):
     _, [before, _] = run_on(first, db, trials=10)
     _, [after, _] = run_on(second, db, trials=50)
     assert len(set(first.measured + second.measured)) == 50
-    assert after.fp8.time_us <= before.fp8.time_us
+    assert after.best.time_us <= before.best.time_us
 
 
 def test_a_new_triton_or_kernel_is_measured_anew(db):
     run_on(FakeBackend(), db)
     assert run_on(FakeBackend(triton="3.6.1"), db)[0].statuses.total() == 0
     edited = FakeBackend()
-    edited.kernel_hash = lambda kernel: "edited" if kernel == "swapped" else kernel_hash(kernel)
+    edited.kernel_hash = lambda problem, kernel: "edited" if kernel == "swapped" else kernel_hash(kernel)
     assert run_on(edited, db)[0].statuses.total() > 0
     assert run_on(FakeBackend(triton="3.7.0"), db)[0].statuses.total() == 20
 
@@ -63,7 +63,7 @@ def test_a_replay_neither_displaces_a_measured_winner_nor_spares_a_real_run_work
     run, winners = run_on(FakeBackend(), db)
     assert run.statuses.total() == 20
     measured = [winner for winner in winners if not winner.provenance.replayed]
-    assert min(winner.fp8.time_us for winner in measured) >= 10
+    assert min(winner.best.time_us for winner in measured) >= 10
     _, winners = run_on(replay(1.0), db, trials=30)
     assert [winner for winner in winners if not winner.provenance.replayed] == measured
 
@@ -90,7 +90,7 @@ def test_a_bucket_whose_search_lacked_memory_is_skipped_and_the_next_run_tunes_i
     assert winners == []
     run, winners = run_on(FakeBackend(), db)
     assert run.statuses == {"ok": 20}
-    assert {winner.precision for winner in winners} == {"fp8"}
+    assert {winner.beats_baseline for winner in winners} == {True}
 
 
 def test_configs_that_never_fit_leave_a_second_run_nothing_to_do(db):

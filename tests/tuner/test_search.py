@@ -3,7 +3,7 @@
 import pytest
 
 from autotune.tuner.backends.base import Outcome
-from autotune.tuner.search import kind_of, point_of
+from autotune.tuner.search import point_of, variant_of
 from autotune_kernels.config import BF16
 from autotune_kernels.legality import search_space, why_illegal
 from autotune_kernels.operations.dense import default_fp8
@@ -23,13 +23,13 @@ def test_a_budget_counts_distinct_legal_configs(space_size, expected, db):
     assert not any(why_illegal(config, PROBLEM, backend.device) for config in measured)
 
 
-def test_it_starts_from_the_default_and_from_every_kind_of_kernel(db):
+def test_it_starts_from_the_default_and_from_every_variant_of_kernel(db):
     backend = FakeBackend()
     run_on(backend, db, trials=9)
     measured = configs(backend, 16)
     space = search_space(PROBLEM, 16, backend.device)
     assert measured[0] == default_fp8(PROBLEM, 16, backend.device)
-    assert {kind_of(c, PROBLEM) for c in measured} == {kind_of(c, PROBLEM) for c in space}
+    assert {variant_of(c, PROBLEM) for c in measured} == {variant_of(c, PROBLEM) for c in space}
 
 
 def test_a_bucket_is_seeded_with_its_neighbours_winner(db):
@@ -38,7 +38,7 @@ def test_a_bucket_is_seeded_with_its_neighbours_winner(db):
     backend.space = lambda problem, m: sorted(both, key=str)
     _, [winner, _] = run_on(backend, db, ms=[8], trials=60)
     run_on(backend, db, ms=[16], trials=10)
-    assert (winner.fp8.kernel, winner.fp8.config) in [(c.kernel, c.params) for c in configs(backend, 16)]
+    assert (winner.best.kernel, winner.best.config) in [(c.kernel, c.params) for c in configs(backend, 16)]
 
 
 @pytest.mark.parametrize("pick", range(3))
@@ -49,10 +49,12 @@ def test_it_beats_random_search_on_a_smooth_landscape(pick, db):
     def cost(config, m, mode):
         if config.kernel != target.kernel:
             return 100.0 if config == BF16 else 30.0
-        return 10.0 + sum(abs(place - point_of(target)[name]) for name, place in point_of(config).items())
+        return 10.0 + sum(
+            abs(place - point_of(target, PROBLEM)[name]) for name, place in point_of(config, PROBLEM).items()
+        )
 
     _, winners = run_on(FakeBackend(cost), db, trials=60)
-    assert winners[0].fp8.time_us < min(cost(config, 16, "graph") for config in space[:60])
+    assert winners[0].best.time_us < min(cost(config, 16, "graph") for config in space[:60])
 
 
 def test_failures_are_counted_by_cause_and_the_run_goes_on(db):
@@ -65,4 +67,4 @@ def test_failures_are_counted_by_cause_and_the_run_goes_on(db):
     run, winners = run_on(FakeBackend(cost), db, trials=60)
     assert set(run.statuses) == {"ok", *causes}
     assert run.statuses.total() == 60
-    assert [winner.precision for winner in winners] == ["fp8", "fp8"]
+    assert [winner.beats_baseline for winner in winners] == [True, True]

@@ -45,7 +45,7 @@ def test_a_config_that_dies_hangs_or_faults_is_recorded_and_the_next_one_runs(ba
     assert "illegal memory access" in outcomes[CONFIGS[RAISES]].detail
 
 
-def test_a_race_blames_only_the_config_that_took_it_down(backend):
+def test_a_comparison_blames_only_the_config_that_took_it_down(backend):
     outcomes = backend.compare(PROBLEM, 1, "graph", [BF16, CONFIGS[DIES], CONFIGS[SOUND]])
     assert {config: outcome.status for config, outcome in outcomes.items()} == {
         BF16: "ok",
@@ -56,15 +56,15 @@ def test_a_race_blames_only_the_config_that_took_it_down(backend):
 
 def test_a_compiler_that_dies_or_hangs_is_replaced():
     with closing(CompilePool(H100, "faulty_workers:Compiler", timeout_s=2)) as pool:
-        results = [pool.submit(PROBLEM, config).result() for config in CONFIGS.values()]
+        results = [pool.submit(PROBLEM, 1, config).result() for config in CONFIGS.values()]
     assert [result and result.status for result in results] == ["compile_error"] * 3 + [None]
 
 
 def test_the_real_compiler_fills_the_cache_and_explains_a_failure(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     with closing(CompilePool(H100)) as pool:
-        assert pool.submit(PROBLEM, default_fp8(PROBLEM, 1, H100)).result() is None
-        assert "takes the parameters" in pool.submit(PROBLEM, CONFIGS[SOUND]).result().detail
+        assert pool.submit(PROBLEM, 1, default_fp8(PROBLEM, 1, H100)).result() is None
+        assert "takes the parameters" in pool.submit(PROBLEM, 1, CONFIGS[SOUND]).result().detail
     assert list(tmp_path.glob("*/gemv.cubin"))
 
 
@@ -138,4 +138,4 @@ def test_a_budget_decides_among_what_it_has_and_leaves_a_slow_compile(db, monkey
             TuningTask(PROBLEM, *buckets([1])), 2
         )
         assert [outcome.status for outcome in outcomes] == ["ok"]
-        assert {config_of(winner.fp8) for winner in store.winners()} == {default}
+        assert {config_of(winner.best) for winner in store.winners()} == {default}

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from functools import lru_cache
+from dataclasses import dataclass
 from typing import ClassVar
 
-from autotune._errors import InputError
 from autotune.engines.audit.rows import check_row
-from autotune.engines.formats import ENGINES, FORMATS, Format, Row, TableName
+from autotune.engines.formats import FORMATS, Format, Row, TableName
 from autotune_kernels.config import Config, Params
 from autotune_kernels.device import Device
-from autotune_kernels.families.spec import DenseFamily, covering
-from autotune_kernels.legality import _combinations
+from autotune_kernels.families.spec import Family, covering
 from autotune_kernels.problem import GROUP, Problem, cdiv
 
 _FIELDS = {
@@ -35,10 +33,26 @@ _LAUNCH = {"stages": (2, 3, 4, 5, 6, 8), "warps": (2, 4, 8)}
 _GROUPS = {"group_m": (1, 8, _USUAL_GROUP)}
 
 
-class EngineFamily(DenseFamily):
-    """Its name is also the recipe under which its winners are stored, which keeps them apart from ours."""
+@dataclass(frozen=True)
+class EngineProblem:
+    """An N x K layer on one of the engines' kernels. The operation has the name of that kernel's family."""
 
+    operation: str
+    n: int
+    k: int
+
+    @property
+    def family(self) -> EngineFamily:
+        return ENGINE_FAMILIES[self.operation]
+
+    @property
+    def layer(self) -> Problem:
+        return Problem(self.n, self.k, self.family.format.recipe)
+
+
+class EngineFamily(Family[EngineProblem]):
     format: ClassVar[Format]
+    only_listed_values = False
 
     @property
     def default(self) -> Config:
@@ -70,19 +84,17 @@ class EngineFamily(DenseFamily):
         nearest = {n: min((abs(v - p[n]), v) for v in values)[1] for n, values in self.parameters.items()}
         return Config.of(self.name, **nearest)
 
-    def why_illegal(self, p: Params, problem: Problem, device: Device) -> str | None:
-        """Whatever the audit would call a fault. The values need not be among those searched."""
-        if p.keys() != self.parameters.keys():
-            return f"{self.name} takes the parameters {', '.join(self.parameters)}"
+    def why_illegal(self, p: Params, problem: EngineProblem, device: Device) -> str | None:
+        """Whatever the audit would call a fault."""
         if (p.get("swap") or p.get("split_k", 1) != 1) and not device.has_wgmma:
             return "split-K and swapping need a Hopper (sm90)"
         return why_faulty(self.row(p), self.table_name(problem.n, problem.k, device.name))
 
-    def suits(self, p: Params, problem: Problem, m: int, device: Device) -> bool:
+    def suits(self, p: Params, problem: EngineProblem, m: int, device: Device) -> bool:
         rows, columns, split = p["block_m"], p["block_n"], p.get("split_k", 1)
         tiles = cdiv(m, rows) * cdiv(problem.n, columns)
         # Block scales need a second set of sums in registers.
-        most_sums = 64 if problem.blockwise else 128
+        most_sums = 64 if self.format.blockwise else 128
         return (
             4 <= rows * columns / (32 * p["warps"]) <= most_sums
             and covering(cdiv(m, 8), 16, 64) <= rows <= covering(m, 64, 256)
@@ -94,11 +106,17 @@ class EngineFamily(DenseFamily):
             and (not p.get("swap") or (rows <= 64 <= columns and m <= 256))
         )
 
-    def guess(self, problem: Problem, m: int, device: Device) -> Params:
+    def source_hash(self) -> str:
+        """Raises AutotuneError where the engine is not installed."""
+        from autotune.engines.tables.installed import installed
+
+        return installed(self).kernel_hash
+
+    def guess(self, problem: EngineProblem, m: int, device: Device) -> Params:
         return next(self.guesses(problem, m, device)).params
 
-    def guesses(self, problem: Problem, m: int, device: Device) -> Iterator[Config]:
-        """Unlike places to start from, the likeliest first. They need not be legal."""
+    def guesses(self, problem: EngineProblem, m: int, device: Device) -> Iterator[Config]:
+        """Several different places to start from, the likeliest first. They need not be legal."""
         # A small M is bound by reading the weight, which takes a block on every SM and a deep pipeline.
         narrow = covering(cdiv(problem.n * cdiv(m, 64), device.sm_count), 16, 128)
         thin = covering(m, 16, 32)
@@ -146,24 +164,5 @@ ENGINE_FAMILIES: dict[str, EngineFamily] = {
 }
 
 
-def family_for(engine: str, recipe: str) -> EngineFamily:
-    if engine not in ENGINES:
-        raise InputError(f"unknown engine {engine!r}; choose from: {', '.join(ENGINES)}")
-    families = {f.format.recipe: f for f in ENGINE_FAMILIES.values() if f.format.engine == engine}
-    if recipe not in families:
-        raise InputError(f"{ENGINES[engine]} reads tables for {' and '.join(families)} layers, not {recipe}")
-    return families[recipe]
-
-
 def why_faulty(row: Row | None, name: TableName) -> str | None:
     return next((found.message for found in check_row(row, name) if found.level == "fault"), None)
-
-
-@lru_cache(maxsize=64)
-def engine_space(family: EngineFamily, problem: Problem, m: int, device: Device) -> tuple[Config, ...]:
-    """The legal configs that are worth timing at this M."""
-    return tuple(
-        Config(family.name, p)
-        for p in _combinations(family, family.parameters)
-        if family.suits(p, problem, m, device) and not family.why_illegal(p, problem, device)
-    )

@@ -1,16 +1,20 @@
-"""Reads an engine's table for the sake of its rows."""
+"""Reads someone's table for an engine, so that its rows can seed a search."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from autotune._errors import InputError
+from autotune._resolve.buckets import Bucket, buckets
+from autotune._resolve.records import key_of
 from autotune.engines.audit.loading import load_table
-from autotune.engines.formats import USUAL_BLOCK, intended_name, other_kernel
-from autotune.engines.tables.families import ENGINE_FAMILIES, EngineFamily, why_faulty
+from autotune.engines.formats import USUAL_BLOCK, intended_name, other_kernel, reaches
+from autotune.engines.tables.families import ENGINE_FAMILIES, EngineFamily, EngineProblem, why_faulty
 from autotune_db.entries import MAX_INTEGER
+from autotune_db.records import SeedRow
 
 
 class FoundTable(NamedTuple):
@@ -20,6 +24,19 @@ class FoundTable(NamedTuple):
     rows: dict[int, object]
     """A row that the audit would fault is None."""
     faulty: int
+
+    @property
+    def problem(self) -> EngineProblem:
+        return EngineProblem(self.family.name, self.n, self.k)
+
+    def seeds(self) -> Iterator[SeedRow]:
+        """Each sound row, under every standard bucket in which the engine would use it."""
+        key, used = key_of(self.problem), reaches(list(self.rows))
+        for bucket in buckets():
+            for m, reach in used.items():
+                config = self.family.config(self.rows[m])
+                if config and Bucket(bucket.m_min, bucket.m).overlaps(Bucket(*reach)):
+                    yield SeedRow(key, bucket.m, config.kernel, config.params)
 
 
 def is_engine_table(path: Path) -> bool:

@@ -8,7 +8,7 @@ import importlib.metadata
 import importlib.util
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -66,6 +66,7 @@ class Installed:
             wanted += (used & defined.keys()).difference(wanted)
         return [node for name, node in defined.items() if name in wanted]
 
+    @cached_property
     def kernel_hash(self) -> str:
         """Covers the launcher and the kernels it names. Comments and formatting do not count."""
         used = [node for node in self.functions([self.entries.launcher]) if node.name != self.entries.loader]

@@ -10,12 +10,12 @@ from importlib.metadata import version
 import jinja2
 from markupsafe import Markup
 
+from autotune._resolve.precedence import gaps, joined
 from autotune._resolve.records import bucket_of, config_of, is_stale, source_of
 from autotune._sizes import memory_size
-from autotune.report import coverage
 from autotune.report.html import charts, speed_map, units, verdict
 from autotune.report.html.study import Point, Study
-from autotune.report.words import counted, printable, recipe_of
+from autotune.report.words import counted, printable
 
 _MAX_CHARTS = 8
 _TILE_MS = (1, 32, 512, 8192)
@@ -42,18 +42,18 @@ def render(studies: Sequence[Study]) -> str:
         version=version("fp8-autotune"),
         today=datetime.now(UTC).date().isoformat(),
         verdict=verdict,
-        coverage=coverage,
+        joined=joined,
+        gaps=gaps,
         max_charts=_MAX_CHARTS,
         max_strips=speed_map.MAX_LAYERS,
         # Matplotlib has escaped the text in these.
         speed_map=lambda *arguments: Markup(speed_map.speed_map(*arguments)),
         time_chart=lambda points: Markup(charts.time_chart(points)),
         memory_chart=lambda memory: Markup(charts.memory_chart(memory)),
-        recipe=lambda study: recipe_of(study.winners[0].layer),
         tiles=_tiles,
         origins=_origins,
         kernel_hashes=lambda study: sorted(
-            {(w.fp8.kernel, w.fp8.kernel_hash) for w in study.winners if w.fp8}
+            {(w.best.kernel, w.best.kernel_hash) for w in study.winners if w.best}
         ),
         bucket_of=bucket_of,
         config_of=config_of,

@@ -12,8 +12,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
 from autotune._resolve.buckets import buckets
+from autotune._resolve.precedence import Span
 from autotune._resolve.records import is_stale
-from autotune.report.coverage import Span, gain
 from autotune.report.html import svg
 from autotune.report.html.study import Point, Study
 from autotune.report.html.units import TIMES
@@ -76,7 +76,7 @@ def _total(point: Point) -> _Cell:
 def _cell(span: Span) -> _Cell:
     if (winner := span.winner) is None:
         return _Cell()
-    return _shaded(gain(winner), winner.precision == "bf16", "{}*" if is_stale(winner) else "{}")
+    return _shaded(winner.speed_up, not winner.beats_baseline, "{}*" if is_stale(winner) else "{}")
 
 
 def _shaded(speed_up: float, falls_back: bool, form: str) -> _Cell:

@@ -7,9 +7,10 @@ from functools import cached_property
 from typing import NamedTuple
 
 from autotune._resolve.buckets import EDGES
+from autotune._resolve.precedence import Span, winner_at, winners_in
 from autotune._resolve.records import bucket_of, source_of
 from autotune.models.workload import Shape
-from autotune.report.coverage import Coverage, Setting, Span, time_us, winner_at, winners_in
+from autotune.report.coverage import Coverage, Setting
 from autotune.report.html.hardware import PEAKS
 from autotune.report.html.subject import Subject
 from autotune_db.records import Mode, Winner
@@ -73,7 +74,7 @@ class Study:
         """One call of one layer, at each M where it was timed."""
         timed = sorted(winners_in(self.spans[mode][shape]), key=lambda winner: bucket_of(winner).m)
         return [
-            Point(m, time_us(w), w.bf16_us, self._floor_us([shape], m, each=True), w.precision == "bf16")
+            Point(m, w.time_us, w.baseline_us, self._floor_us([shape], m, each=True), not w.beats_baseline)
             for w in timed
             for m in [bucket_of(w).m]
         ]
@@ -93,10 +94,10 @@ class Study:
             rest_us = _estimate_us([shape for shape in spans if shape not in timed], timed)
             yield Point(
                 m,
-                rest_us + sum(shape.count * time_us(w) for shape, w in timed.items()),
-                rest_us + sum(shape.count * w.bf16_us for shape, w in timed.items()),
+                rest_us + sum(shape.count * w.time_us for shape, w in timed.items()),
+                rest_us + sum(shape.count * w.baseline_us for shape, w in timed.items()),
                 self._floor_us(self.shapes, m),
-                all(w.precision == "bf16" for w in timed.values()),
+                all(not w.beats_baseline for w in timed.values()),
                 sum(map(_weights, timed)) / sum(map(_weights, spans)),
             )
 
@@ -109,11 +110,13 @@ class Study:
     def memory(self) -> Memory:
         bf16 = fp8 = as_needed = 0
         for shape, spans in self.spans[self.mode].items():
-            narrow = shape.count * Problem(shape.n, shape.k, self.setting.recipe).fp8_bytes
-            wide = 2 * _weights(shape)
-            used = {span.winner and span.winner.precision for span in spans}  # untuned may need either
-            bf16, fp8 = bf16 + wide, fp8 + narrow
-            as_needed += narrow * (used != {"bf16"}) + wide * (used != {"fp8"})
+            fp8_bytes = shape.count * Problem(shape.n, shape.k, self.setting.recipe).fp8_bytes
+            bf16_bytes = 2 * _weights(shape)
+            fp8_wins = {
+                span.winner and span.winner.beats_baseline for span in spans
+            }  # untuned may need either
+            bf16, fp8 = bf16 + bf16_bytes, fp8 + fp8_bytes
+            as_needed += (0 if fp8_wins == {False} else fp8_bytes) + (0 if fp8_wins == {True} else bf16_bytes)
         return Memory(bf16, fp8, as_needed, bf16 + fp8)
 
 
@@ -150,6 +153,6 @@ def _weights(shape: Shape) -> int:
 
 def _estimate_us(untimed: Sequence[Shape], timed: dict[Shape, Winner]) -> float:
     """Errs long, which lowers the speed-up: the worst time per weight, and no call under the quickest."""
-    us_per_weight = max(winner.bf16_us / (shape.n * shape.k) for shape, winner in timed.items())
-    quickest_us = min(winner.bf16_us for winner in timed.values())
+    us_per_weight = max(winner.baseline_us / (shape.n * shape.k) for shape, winner in timed.items())
+    quickest_us = min(winner.baseline_us for winner in timed.values())
     return sum(shape.count * max(us_per_weight * shape.n * shape.k, quickest_us) for shape in untimed)

@@ -7,9 +7,9 @@ from statistics import geometric_mean
 from typing import Literal, NamedTuple
 
 from autotune._resolve.buckets import EDGES, Bucket
+from autotune._resolve.precedence import gaps, winners_in
 from autotune._resolve.records import is_stale, source_of
 from autotune.models.workload import Shape
-from autotune.report.coverage import gaps, winners_in
 from autotune.report.html.study import Point, Study
 from autotune.report.html.units import ratio
 from autotune.report.words import counted, tritons_of
@@ -63,7 +63,7 @@ def _summary(study: Study, mode: Mode) -> str:
     # Halved buckets add points at large M, more in one recipe than in another.
     if len(usual := [point.gain for point in points if point.m in EDGES]) > 1:
         spread += f" (geometric mean {ratio(geometric_mean(usual))} at the powers of two)"
-    wins = sum(winner.precision == "fp8" for winner in winners)
+    wins = sum(winner.beats_baseline for winner in winners)
     return (
         f"{_HOW[mode]}, the linear layers together run at {about}{speed_ups(points)} the speed of BF16 "
         f"{spread}. FP8 wins {wins} of {counted(len(winners), 'tuned bucket')}"

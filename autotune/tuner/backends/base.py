@@ -3,18 +3,27 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from autotune._errors import AutotuneError, AutotuneWarning
 from autotune_db.records import Mode, Provenance, Status
 from autotune_kernels.config import Config
 from autotune_kernels.device import Device
-from autotune_kernels.problem import Problem
+from autotune_kernels.operations import operation_of
+from autotune_kernels.operations.spec import AnyProblem
 
 
 class BackendLost(AutotuneError):
-    """The bench can measure no more, through no fault of a config. Another may take over its work."""
+    """The backend can measure no more, through no fault of a config. Another may take over its work."""
+
+
+class NoGpu(AutotuneError):
+    def __init__(self, advice: str = "add --replay h100 to run on recorded H100 times instead") -> None:
+        super().__init__(advice)
+
+    def __str__(self) -> str:
+        return f"no CUDA GPU found; {self.args[0]}"
 
 
 class Outcome(NamedTuple):
@@ -28,21 +37,21 @@ class Outcome(NamedTuple):
 OUT_OF_MEMORY = Outcome("unavailable", detail="out of GPU memory")
 POLL_S = 0.1
 
-Enough = Callable[[], bool]
+ShouldStop = Callable[[], bool]
 
 
 def never() -> bool:
     return False
 
 
-def times(outcomes: dict[Config, Outcome]) -> dict[Config, float]:
+def times(outcomes: Mapping[Config, Outcome]) -> dict[Config, float]:
     """The configs that worked, fastest first."""
     worked = {config: outcome.time_us for config, outcome in outcomes.items() if outcome.time_us is not None}
     return dict(sorted(worked.items(), key=lambda item: item[1]))
 
 
 class BenchmarkBackend(Protocol):
-    """Its methods may be called from several threads."""
+    """Times the configs of any operation on one GPU. Its methods may be called from several threads."""
 
     device: Device
     name: str
@@ -50,24 +59,27 @@ class BenchmarkBackend(Protocol):
     provenance: Provenance
     modes: tuple[Mode, ...]
     concurrency: int
-    """Layers to search side by side, so that one is timed while the others compile or think."""
+    """How many tasks to run side by side, so that one is timed while the others compile or search."""
 
-    def kernel_hash(self, kernel: str) -> str:
+    def prepare(self, problem: AnyProblem) -> None:
+        """Raises AutotuneError if it cannot time this problem's operation at all."""
+
+    def kernel_hash(self, problem: AnyProblem, kernel: str) -> str:
         """The hash of the source that these times describe."""
 
-    def space(self, problem: Problem, m: int) -> list[Config]:
-        """The FP8 configs to search."""
+    def space(self, problem: AnyProblem, m: int) -> list[Config]:
+        """The configs to search."""
 
     def measure(
-        self, problem: Problem, m: int, configs: Sequence[Config], enough: Enough = never
+        self, problem: AnyProblem, m: int, configs: Sequence[Config], should_stop: ShouldStop = never
     ) -> Iterator[tuple[Config, Outcome]]:
         """Checks and times each config alone, in a graph. Results come as they are ready.
 
-        A bench that has to wait for them asks `enough` every POLL_S, and leaves the rest once it is true.
+        A backend that has to wait for them asks `should_stop` every POLL_S, and drops the rest if it says so.
         """
 
     def compare(
-        self, problem: Problem, m: int, mode: Mode, configs: Sequence[Config]
+        self, problem: AnyProblem, m: int, mode: Mode, configs: Sequence[Config]
     ) -> dict[Config, Outcome] | None:
         """Checks the configs and times them in turns. None if this M cannot be timed at all."""
 
@@ -76,6 +88,11 @@ class BenchmarkBackend(Protocol):
 
     def close(self) -> None:
         """Stops all work. Calls in progress then raise."""
+
+
+def modes_of(backend: BenchmarkBackend, problem: AnyProblem) -> list[Mode]:
+    """The modes that this problem gets winners for."""
+    return [mode for mode in operation_of(problem).modes if mode in backend.modes]
 
 
 def warn_if_shared(backend: BenchmarkBackend) -> bool:

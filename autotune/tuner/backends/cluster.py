@@ -1,4 +1,4 @@
-"""Benches on the GPUs of a Ray cluster. They only measure: the search and the database stay here."""
+"""Backends on the GPUs of a Ray cluster. They only measure: the search and the database stay here."""
 
 from __future__ import annotations
 
@@ -15,16 +15,15 @@ from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from autotune._errors import AutotuneError, InputError
-from autotune.tuner.backends.base import POLL_S, BackendLost, BenchmarkBackend, Enough, Outcome, never
+from autotune.tuner.backends.base import POLL_S, BackendLost, BenchmarkBackend, Outcome, ShouldStop, never
 from autotune.tuner.backends.local import LocalBackend
 from autotune.tuner.backends.replay import ReplayBackend
 from autotune.tuner.task import BATCH
 from autotune.tuner.worker.process import describe
 from autotune_db.records import Mode
 from autotune_kernels.config import Config
-from autotune_kernels.fingerprint import kernel_hash
-from autotune_kernels.problem import Problem
-from autotune_kernels.registry import FAMILIES
+from autotune_kernels.operations import operation_of
+from autotune_kernels.operations.spec import AnyProblem
 
 _CONNECT_TIMEOUT_S = 10
 _PLACE_TIMEOUT_S = 60
@@ -33,7 +32,7 @@ _REPLAYS_A_NODE = 4
 
 @contextmanager
 def cluster(address: str, replay: str | None) -> Iterator[dict[str, Callable[[], BenchmarkBackend]]]:
-    """What opens a bench on each of the cluster's GPUs, by name. A replay takes a few cores instead."""
+    """What opens a backend on each of the cluster's GPUs, by name. A replay takes a few cores instead."""
     with connected(address), ExitStack() as stack:
         openers: dict[str, Callable[[], BenchmarkBackend]] = {}
         for node in (node for node in ray.nodes() if node["Alive"]):
@@ -89,15 +88,18 @@ def _knock(address: str) -> None:
 class _Host:
     """The actor. Ray has made its one GPU the only visible one."""
 
-    def source_hashes(self) -> dict[str, str]:
-        return {kernel: kernel_hash(kernel) for kernel in FAMILIES}
+    def is_placed(self) -> None:
+        """Returns as soon as Ray has found a place for this actor."""
 
     def open(self, make: Callable[[], BenchmarkBackend]) -> tuple[Any, ...]:
         self._backend = backend = make()
-        hashes = {kernel: backend.kernel_hash(kernel) for kernel in (*FAMILIES, "bf16")}
-        return backend.device, backend.provenance, backend.modes, backend.concurrency, hashes
+        return backend.device, backend.provenance, backend.modes, backend.concurrency
 
-    def measure(self, problem: Problem, m: int, config: Config) -> tuple[Config, Outcome]:
+    def source_hashes(self, problem: AnyProblem) -> dict[str, str | None]:
+        operation = operation_of(problem)
+        return {kernel: operation.kernel_hash(kernel) for kernel in operation.families}
+
+    def measure(self, problem: AnyProblem, m: int, config: Config) -> tuple[Config, Outcome]:
         return next(self._backend.measure(problem, m, [config]))
 
     def call(self, method: str, *args: object) -> Any:
@@ -109,6 +111,7 @@ class RemoteBackend:
 
     def __init__(self, name: str, **options: Any) -> None:
         self.name = name
+        self._hashes: dict[tuple[str, str], str] = {}
         # A thread for every config in flight, so that they compile side by side.
         self._actor = (
             ray.remote(_Host).options(max_concurrency=LocalBackend.concurrency * BATCH, **options).remote()
@@ -117,33 +120,39 @@ class RemoteBackend:
     def open(self, make: Callable[[], BenchmarkBackend]) -> BenchmarkBackend:
         """Has the worker call `make`, and from then on stands for the result."""
         try:
-            if self._get(self._actor.source_hashes.remote(), _PLACE_TIMEOUT_S) != _Host().source_hashes():
-                raise BackendLost(
-                    "its fp8-autotune has other kernels than this one; install the same release"
-                )
+            self._get(self._actor.is_placed.remote(), _PLACE_TIMEOUT_S)
             described = self._get(self._actor.open.remote(make))
         except BackendLost:
             self.close()
             raise
-        self.device, self.provenance, self.modes, self.concurrency, self._hashes = described
+        self.device, self.provenance, self.modes, self.concurrency = described
         return self
 
-    def kernel_hash(self, kernel: str) -> str:
-        return str(self._hashes[kernel])
+    def prepare(self, problem: AnyProblem) -> None:
+        if self._get(self._actor.source_hashes.remote(problem)) != _Host().source_hashes(problem):
+            raise BackendLost(
+                "its fp8-autotune has other kernels than this one; install the same release and families"
+            )
+        self._call("prepare", problem)
 
-    def space(self, problem: Problem, m: int) -> list[Config]:
+    def kernel_hash(self, problem: AnyProblem, kernel: str) -> str:
+        if (key := (problem.operation, kernel)) not in self._hashes:
+            self._hashes[key] = self._call("kernel_hash", problem, kernel)
+        return self._hashes[key]
+
+    def space(self, problem: AnyProblem, m: int) -> list[Config]:
         return list(self._call("space", problem, m))
 
     def measure(
-        self, problem: Problem, m: int, configs: Sequence[Config], enough: Enough = never
+        self, problem: AnyProblem, m: int, configs: Sequence[Config], should_stop: ShouldStop = never
     ) -> Iterator[tuple[Config, Outcome]]:
         pending = [self._actor.measure.remote(problem, m, config) for config in configs]
-        while pending and not enough():
+        while pending and not should_stop():
             ready, pending = ray.wait(pending, timeout=POLL_S)
             yield from map(self._get, ready)
 
     def compare(
-        self, problem: Problem, m: int, mode: Mode, configs: Sequence[Config]
+        self, problem: AnyProblem, m: int, mode: Mode, configs: Sequence[Config]
     ) -> dict[Config, Outcome] | None:
         outcomes: dict[Config, Outcome] | None = self._call("compare", problem, m, mode, configs)
         return outcomes
@@ -155,7 +164,7 @@ class RemoteBackend:
             return 0
 
     def close(self) -> None:
-        # Its compilers and its stopwatch die with it. Ray would start a cluster for a call made too late.
+        # Its subprocesses die with it. Ray would start a cluster for a call made too late.
         if ray.is_initialized():
             ray.kill(self._actor)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,16 +9,12 @@ from queue import LifoQueue
 
 from autotune.tuner.backends.base import BackendLost, Outcome
 from autotune.tuner.worker.process import Worker, WorkerLost
-from autotune_kernels.config import BF16, Config
+from autotune_kernels.config import Config
 from autotune_kernels.device import Device
-from autotune_kernels.problem import Problem
+from autotune_kernels.operations import operation_of
+from autotune_kernels.operations.spec import AnyProblem
 
 _MAX_WORKERS = 32  # each holds torch and LLVM, and one GPU cannot time configs faster than these make them
-
-
-def compile_key(problem: Problem, config: Config) -> object:
-    """Kernels see N only through its alignment, so layers that differ in no other way share them."""
-    return config, problem.k, math.gcd(problem.n, 16), problem.scaling, problem.precise
 
 
 class CompilePool:
@@ -43,25 +38,21 @@ class CompilePool:
         self._jobs: dict[object, Future[Outcome | None]] = {}
         self._lock = threading.Lock()
 
-    def submit(self, problem: Problem, config: Config) -> Future[Outcome | None]:
+    def submit(self, problem: AnyProblem, m: int, config: Config) -> Future[Outcome | None]:
         """The result is None if the config compiled, and the failure if not."""
-        if config == BF16:
+        if (key := operation_of(problem).compile_key(problem, m, config)) is None:
             ready: Future[Outcome | None] = Future()
             ready.set_result(None)
             return ready
-        return self.once(compile_key(problem, config), "compile", problem, config)
-
-    def once(self, key: object, method: str, *args: object) -> Future[Outcome | None]:
-        """Calls a method of the compiler, unless that has been done under this key."""
         with self._lock:
-            if key not in self._jobs:
-                self._jobs[key] = self._threads.submit(self._compile, method, *args)
-            return self._jobs[key]
+            if (problem.operation, key) not in self._jobs:
+                self._jobs[problem.operation, key] = self._threads.submit(self._compile, problem, m, config)
+            return self._jobs[problem.operation, key]
 
-    def _compile(self, method: str, *args: object) -> Outcome | None:
+    def _compile(self, *args: object) -> Outcome | None:
         worker = self._idle.get()
         try:
-            failure: Outcome | None = worker.call(method, *args, timeout_s=self._timeout_s)
+            failure: Outcome | None = worker.call("compile", *args, timeout_s=self._timeout_s)
         except WorkerLost as lost:
             failure = Outcome("compile_error", detail=str(lost))
         finally:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, as_completed, wait
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
@@ -13,24 +13,22 @@ from importlib.util import find_spec
 
 from autotune._errors import AutotuneError, AutotuneWarning, InputError
 from autotune._resolve.gpus import visible_devices
-from autotune.engines.tables.installed import Installed
-from autotune.tuner.backends.base import BenchmarkBackend
-from autotune.tuner.backends.local import NO_GPU, LocalBackend
+from autotune.tuner.backends.base import BenchmarkBackend, NoGpu
+from autotune.tuner.backends.local import LocalBackend
 from autotune.tuner.backends.replay import ReplayBackend
-from autotune.tuner.engine.bench import EngineBench
 from autotune.tuner.task import TuningTask
+from autotune_kernels.operations.spec import AnyProblem
 
 
 @contextmanager
 def open_backends(
-    tasks: Iterable[TuningTask],
+    tasks: Collection[TuningTask],
     replay: str | None,
     gpus: str | Iterable[int] | None,
     ray: str | None,
-    engine: Installed | None = None,
     patience_s: float | None = None,
 ) -> Iterator[Sequence[BenchmarkBackend]]:
-    local: Callable[..., BenchmarkBackend] = LocalBackend if engine is None else partial(EngineBench, engine)
+    """Each is ready for every operation among the tasks."""
     if ray is not None and gpus not in (None, "all"):
         raise InputError("a run on a Ray cluster takes all its free GPUs, so they cannot be named")
     if replay is not None:
@@ -39,21 +37,36 @@ def open_backends(
         recording = ReplayBackend.shipped(replay)
         for problem, bucket in tasks:
             recording.require(problem, bucket.m)
+    prepared = partial(_prepared, {task.problem.operation: task.problem for task in tasks}.values())
     with ExitStack() as stack:
+        openers: Mapping[str, Callable[[], BenchmarkBackend]]
         if ray is not None:
             if find_spec("ray") is None:
                 raise AutotuneError('Ray is not installed; in the checkout, run: pip install ".[ray]"')
             from autotune.tuner.backends.cluster import cluster
 
-            yield open_all(stack.enter_context(cluster(ray, replay)), stack, patience_s)
+            openers = stack.enter_context(cluster(ray, replay))
         elif replay is not None:
             yield [recording]
+            return
         elif gpus is None:
-            yield [stack.enter_context(closing(local()))]
+            yield [stack.enter_context(closing(prepared(LocalBackend)))]
+            return
         else:
             entries = _entries(gpus)
-            openers = {f"GPU {gpu}": partial(local, gpu=gpu, sharers=len(entries)) for gpu in entries}
-            yield open_all(openers, stack, patience_s)
+            openers = {f"GPU {gpu}": partial(LocalBackend, gpu=gpu, sharers=len(entries)) for gpu in entries}
+        yield open_all(
+            {name: partial(prepared, opener) for name, opener in openers.items()}, stack, patience_s
+        )
+
+
+def _prepared(problems: Iterable[AnyProblem], opener: Callable[[], BenchmarkBackend]) -> BenchmarkBackend:
+    with ExitStack() as unless_ready:
+        backend = unless_ready.enter_context(closing(opener()))
+        for problem in problems:
+            backend.prepare(problem)
+        unless_ready.pop_all()
+    return backend
 
 
 def open_all(
@@ -110,7 +123,7 @@ def _entries(gpus: str | Iterable[int]) -> list[str]:
     count = len(visible_devices())
     indexes = list(range(count)) if gpus == "all" else _indexes(gpus)
     if not count:
-        raise AutotuneError(NO_GPU)
+        raise NoGpu
     if indexes[-1] >= count:
         raise InputError(f"there is no GPU {indexes[-1]}: the visible ones are 0 to {count - 1}")
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")

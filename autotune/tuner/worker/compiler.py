@@ -9,9 +9,8 @@ from autotune.tuner.worker.process import describe
 from autotune_kernels.config import Config
 from autotune_kernels.device import Device
 from autotune_kernels.gpu.target import compile_only_for
-from autotune_kernels.internals import build_launcher
-from autotune_kernels.plans import compile_plan
-from autotune_kernels.problem import Problem
+from autotune_kernels.operations import harness_of
+from autotune_kernels.operations.spec import AnyProblem
 
 
 class Compiler:
@@ -20,17 +19,16 @@ class Compiler:
         self._device = device
         compile_only_for(device)
 
-    def compile(self, problem: Problem, config: Config) -> Outcome | None:
+    def compile(self, problem: AnyProblem, m: int, config: Config) -> Outcome | None:
         """None if it compiled."""
         try:
-            compiled = compile_plan(config, problem, self._device).launch.compiled
+            harness_of(problem).compile(problem, m, config, self._device)
         except Exception as error:  # Triton's compiler raises errors of many kinds
-            return failure_of(error)
-        build_launcher(compiled)
+            return _failure_of(error)
         return None
 
 
-def failure_of(error: BaseException) -> Outcome:
+def _failure_of(error: BaseException) -> Outcome:
     """It is "unavailable" if the fault is the machine's, such as a full disk, and not the config's."""
     cause: BaseException | None = error
     while cause and not isinstance(cause, OSError):

@@ -11,9 +11,11 @@ from typing import TypeVar
 
 import torch
 
+from autotune_kernels.operations.spec import Cost
+
 Key = TypeVar("Key", bound=Hashable)
 Call = Callable[[int], torch.Tensor]
-"""Runs the layer on the i-th copy of its weight."""
+"""Runs the problem on the i-th copy of its weights."""
 
 _MAX_COPIES = 256
 # A card meets its power limit some 40 ms into large products, and its clock then falls by up to a fifth.
@@ -24,7 +26,7 @@ def _l2_bytes() -> int:
     return int(torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size)
 
 
-# The graphs of every layer share the last one's memory pool, which goes when no graph is left in it.
+# The graphs of every problem share the last one's memory pool, which goes when no graph is left in it.
 _last_graph: list[torch.cuda.CUDAGraph] = []
 
 
@@ -35,18 +37,18 @@ def release_memory() -> None:
 
 
 class Timer:
-    """Times layers of one size. They walk copies of their weight, so that it is never found in L2."""
+    """Times calls of one size. They rotate among copies of the weights, so that none is found in L2."""
 
-    def __init__(self, n: int, k: int) -> None:
-        self.copies = min(max(-(-4 * _l2_bytes() // (n * k)), 2), _MAX_COPIES)
-        self._weights = n * k
+    def __init__(self, cost: Cost) -> None:
+        self.copies = min(max(-(-4 * _l2_bytes() // cost.weight_bytes), 2), _MAX_COPIES)
+        self._products = cost.products_per_token
         # Copies of a tiny weight fit in L2 all together, so it is emptied before each timed replay.
-        fits = self.copies * n * k < 2 * _l2_bytes()
+        fits = self.copies * cost.weight_bytes < 2 * _l2_bytes()
         self._flush = torch.zeros(_l2_bytes() // 2, device="cuda") if fits else None
 
     def calls(self, m: int) -> int:
-        """Enough that the launch of a graph, a few microseconds, hardly shows; in whole walks."""
-        return self.copies * -(-(8 if m * self._weights < 1e11 else 2) // self.copies)
+        """Enough that the launch of a graph, a few microseconds, hardly shows. Copies are used equally."""
+        return self.copies * -(-(8 if m * self._products < 1e11 else 2) // self.copies)
 
     def capture(self, call: Call, m: int) -> tuple[torch.cuda.CUDAGraph, torch.Tensor]:
         """A graph of `calls(m)` calls, and the last one's output as a replay of the graph computes it.
@@ -71,9 +73,9 @@ class Timer:
     def graph_us(self, graphs: Mapping[Key, torch.cuda.CUDAGraph], m: int, rounds: int) -> dict[Key, float]:
         """Median GPU time of a call. Shuffled turns share the card's power throttling among everyone."""
         marks: dict[Key, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {key: [] for key in graphs}
-        if len(graphs) > 1 and m >= 256 and m * self._weights >= 1e10:
+        if len(graphs) > 1 and m >= 256 and m * self._products >= 1e10:
             _heat(list(graphs.values()))
-        long_calls = m * self._weights >= 2e11  # the turn before is still running when the next is queued
+        long_calls = m * self._products >= 2e11  # the turn before is still running when the next is queued
         previous = None
         for key in _turns(list(graphs), rounds):
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
@@ -93,7 +95,7 @@ class Timer:
     def eager_us(self, calls: Mapping[Key, Call], m: int, rounds: int) -> dict[Key, float]:
         """Median wall time of a call in a stream of them: the longer of the host's and the GPU's."""
         samples: dict[Key, list[float]] = {key: [] for key in calls}
-        count = min(max(int(5e11 / (m * self._weights)), 4), 16)
+        count = min(max(int(5e11 / (m * self._products)), 4), 16)
         copy = 0
         for key in _turns(list(calls), rounds):
             torch.cuda.synchronize()
@@ -107,7 +109,7 @@ class Timer:
 
 
 def _heat(graphs: list[torch.cuda.CUDAGraph]) -> None:
-    """Brings the card to the clock of a sustained load, so that it does not fall in the middle of a race."""
+    """Brings the card to the clock of a sustained load, so that it does not fall during a comparison."""
     until = time.perf_counter() + _HEAT_S
     for graph in itertools.cycle(graphs):
         graph.replay()

@@ -1,4 +1,4 @@
-"""Alembic migrations. A released one never changes, and none changes the `current_winners` view's columns."""
+"""Alembic migrations. A released one never changes, and none changes the columns of a view."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from sqlalchemy import Connection
 from autotune_db import schema
 from autotune_db.location import Location
 from autotune_db.records import StorageError
+from autotune_db.rows import SELECT_FROM
 from autotune_db.sqlite_file import VERSION_TABLE
 
 SELECT_REVISION = f"SELECT version_num FROM {VERSION_TABLE}"
@@ -42,17 +43,17 @@ def is_newest(location: Location, found: Sequence[Sequence[Any]], tables: set[st
         )
     if revision != known[0]:
         return False
-    if missing := {*schema.metadata.tables, "current_winners"} - tables:
+    if missing := {*schema.metadata.tables, *SELECT_FROM} - tables:
         raise ValueError(f"it lacks {', '.join(sorted(missing))}")
     return True
 
 
-def upgrade(connection: Connection) -> None:
-    """Migrate to the newest revision, inside the caller's transaction."""
+def upgrade(connection: Connection, revision: str = "head") -> None:
+    """Migrate to this revision or the newest, inside the caller's transaction."""
     config = _config()
     config.attributes["connection"] = connection
     with _ONE_AT_A_TIME:
-        command.upgrade(config, "head")
+        command.upgrade(config, revision)
 
 
 def _config() -> Config:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from importlib import import_module
 from typing import Any, TypeVar
 
-from autotune_kernels.operations.spec import AnyProblem, Operation
+from autotune_kernels.operations.spec import AnyProblem, Harness, Operation
 
 AnOperation = TypeVar("AnOperation", bound=Operation[Any])
 
@@ -36,3 +36,10 @@ def operation_of(problem: AnyProblem) -> Operation[Any]:
     if operation is None:
         raise LookupError(f"no operation named {problem.operation!r} is registered")
     return operation
+
+
+def harness_of(problem: AnyProblem) -> type[Harness[Any]]:
+    """This imports torch."""
+    module, name = operation_of(problem).harness.split(":")
+    harness: type[Harness[Any]] = getattr(import_module(module), name)
+    return harness

@@ -1,4 +1,4 @@
-"""Whether a kernel's output is right."""
+"""Random data for a dense layer, and the check of a kernel's output against the reference."""
 
 from __future__ import annotations
 
@@ -7,9 +7,21 @@ import math
 import torch
 
 from autotune_kernels import reference
-from autotune_kernels.problem import Problem, Scaling
+from autotune_kernels.problem import GROUP, Problem, Scaling
 
 _CHUNK_ELEMENTS = 1 << 25
+
+
+def random_rows(rows: int, k: int, size: float) -> torch.Tensor:
+    """Normal values, in rows and groups of unlike sizes so that a scale applied to the wrong one shows."""
+    values = torch.randn(rows, k, device="cuda", dtype=torch.bfloat16)
+    values *= size * 2 ** values.new_empty(rows, 1).uniform_(-1, 1)
+    return values.mul_(2 ** values.new_empty(k).uniform_(-1, 1)[torch.arange(k, device="cuda") // GROUP])
+
+
+def static_scale(problem: Problem) -> torch.Tensor | None:
+    """A scale at which a few of the largest values of `random_rows` saturate."""
+    return torch.full((1,), 12 / reference.FP8_MAX, device="cuda") if problem.static else None
 
 
 class Expected:

@@ -1,4 +1,4 @@
-"""The real stopwatch, but the `tiled` kernel is followed by a write far outside any allocation."""
+"""The real worker, but the `tiled` kernel is followed by a write far outside any allocation."""
 
 import torch
 import triton
@@ -12,7 +12,7 @@ def stray(pointer, offset):
     tl.store(pointer + offset, 0.0)
 
 
-class StrayStopwatch(BenchmarkWorker):
+class StrayWorker(BenchmarkWorker):
     def time(self, problem, m, mode, configs, rounds):
         outcomes = super().time(problem, m, mode, configs, rounds)
         if any(config.kernel == "tiled" for config in configs):

@@ -9,10 +9,15 @@ from autotune._resolve.buckets import Bucket
 from autotune._resolve.records import bucket_of, config_of
 from autotune.report.winners import winners_report
 from autotune.tuner.backends.base import Outcome
-from autotune.tuner.selection import finalists
 from autotune_kernels.config import BF16, Config
+from autotune_kernels.device import SHORT_NAMES
+from autotune_kernels.operations.dense import DENSE
 from autotune_kernels.registry import FAMILIES
 from fake_backend import PROBLEM, FakeBackend, plain_cost, run_on, stepped_cost
+
+
+def finalists(searched):
+    return DENSE.finalists(PROBLEM, [1024], SHORT_NAMES["h100"], "graph", searched)
 
 
 def choice(m, **options):
@@ -27,13 +32,13 @@ def test_the_whole_layer_must_beat_bf16_by_more_than_the_noise(fp8_us, precision
     assert (choice(16, fallback=False).precision, choice(16, fallback=False).time_us) == ("fp8", fp8_us)
 
 
-def test_graph_and_eager_verdicts_are_separate(db):
+def test_graph_and_eager_winners_are_separate(db):
     run_on(FakeBackend(lambda config, m, mode: 20.0 if config == BF16 else 10.0 + 30 * (mode == "eager")), db)
     assert (choice(16).precision, choice(16, mode="eager").precision) == ("fp8", "bf16")
 
 
 @pytest.mark.parametrize(("m", "other_end"), [(16, 9), (8192, 4097), (8192, 16384)])
-def test_an_fp8_verdict_holds_at_every_end_of_its_bucket(m, other_end, db):
+def test_an_fp8_winner_holds_at_every_end_of_its_bucket(m, other_end, db):
     run_on(FakeBackend(lambda config, at, mode: 20.0 if config == BF16 or at == other_end else 10.0), db, [m])
     assert choice(m).precision == "bf16"
 
@@ -49,7 +54,7 @@ def test_a_config_that_is_wrong_at_the_other_end_cannot_win(db):
     assert choice(16).kernel != "hopper"
 
 
-def test_the_stored_time_is_the_finals_and_not_the_luckiest_of_the_search(db):
+def test_the_stored_time_is_the_final_comparisons_and_not_the_luckiest_of_the_search(db):
     backend = FakeBackend(
         lambda config, m, mode: 20.0 if config == BF16 else 12.0 if backend.compared else 5.0
     )
@@ -79,7 +84,7 @@ def test_an_experimental_winner_has_a_portable_runner_up(db):
         return plain_cost(config, m, mode) / (3 if config.kernel == "hopper" else 1)
 
     for winner in run_on(FakeBackend(cost), db)[1]:
-        assert winner.fp8.kernel == "hopper"
+        assert winner.best.kernel == "hopper"
         assert FAMILIES[winner.runner_up.kernel].portable
 
 
@@ -99,7 +104,7 @@ def test_a_bucket_that_bf16_cannot_run_is_skipped_with_the_reason(db):
 
 def test_a_bucket_whose_leader_fades_is_halved(db):
     _, winners = run_on(FakeBackend(stepped_cost), db, [1024])
-    kernels = {bucket_of(w): config_of(w.fp8).kernel for w in winners if w.mode == "graph"}
+    kernels = {bucket_of(w): config_of(w.best).kernel for w in winners if w.mode == "graph"}
     assert set(kernels) == {(513, 1024), (513, 768), (769, 1024), (769, 896), (897, 1024)}
     assert [choice(m).kernel == "scaled_mm" for m in (513, 768, 896, 897, 1024)] == [True] * 3 + [False] * 2
     rows = [line.split()[0] for line in winners_report(winners).splitlines() if line[:1].isdigit()]
@@ -131,17 +136,17 @@ def test_a_longer_search_killed_between_the_halves_is_finished_later(db):
     assert {m for _, m, _ in backend.measured} == {768}
 
 
-def test_the_finals_have_other_tiles_than_the_leader_s():
+def test_the_finalists_have_other_tiles_than_the_leader_s():
     def hopper(block_n, stages):
         return Config.of("hopper", block_m=128, block_n=block_n, stages=stages)
 
     order = [hopper(128, 6), hopper(128, 5), hopper(128, 4), hopper(128, 3), hopper(256, 4), hopper(256, 3)]
-    field = finalists({config: 10.0 + rank for rank, config in enumerate(order)}, PROBLEM, "graph")
+    field = finalists({config: 10.0 + rank for rank, config in enumerate(order)})
     assert field == [order[0], order[1], order[4], order[2]]
 
 
 @pytest.mark.parametrize(("time_us", "runs"), [(110.0, True), (130.0, False)])
-def test_a_family_that_is_close_behind_runs_in_the_finals(time_us, runs):
+def test_a_family_that_is_close_behind_is_a_finalist(time_us, runs):
     searched = {Config.of("tiled", block_m=128, block_n=16 << i): 100.0 + i for i in range(5)}
     cublas = Config.of("scaled_mm", pdl=0, per_tensor=0)
-    assert (cublas in finalists(searched | {cublas: time_us}, PROBLEM, "graph")) == runs
+    assert (cublas in finalists(searched | {cublas: time_us})) == runs

@@ -1,4 +1,4 @@
-"""An engine's stopwatch with no GPU. It launches nothing, and fails a config that is not compiled yet."""
+"""A worker for an engine, with no GPU. It launches nothing, and fails a config that is not compiled yet."""
 
 import torch
 import triton
@@ -7,7 +7,7 @@ from autotune.engines.tables.families import ENGINE_FAMILIES
 from autotune.engines.tables.installed import installed
 from autotune.engines.tables.kernel import EngineKernel, input_operand, weight_operand
 from autotune.tuner.backends.base import Outcome
-from autotune.tuner.engine.stopwatch import EngineStopwatch
+from autotune.tuner.worker.benchmark import BenchmarkWorker
 from autotune_kernels.device import SHORT_NAMES
 from autotune_kernels.gpu.target import compile_only_for
 from autotune_kernels.reference import quantize_input, quantize_weight
@@ -15,8 +15,8 @@ from autotune_kernels.reference import quantize_input, quantize_weight
 H100 = SHORT_NAMES["h100"]
 
 
-class CacheStopwatch(EngineStopwatch):
-    def __init__(self, layers_at_once):
+class CacheWorker(BenchmarkWorker):
+    def __init__(self, problems_at_once):
         compile_only_for(H100)
         self.hits = []
         triton.knobs.compilation.listener = lambda cache_hit, **others: self.hits.append(cache_hit)
@@ -25,6 +25,7 @@ class CacheStopwatch(EngineStopwatch):
         return H100, "torch", triton.__version__, "driver"
 
     def time(self, problem, m, mode, configs, rounds):
+        problem = problem.layer
         x = input_operand(quantize_input(torch.ones(m, problem.k), problem.scaling), problem.k)
         weight = weight_operand(quantize_weight(torch.ones(problem.n, problem.k), problem.recipe), problem.k)
         return {config: self._fetch(config, x, weight) for config in configs}

@@ -1,0 +1,120 @@
+"""Which stored winner serves each M. Lookup, the reports and the exports all ask here, so they agree."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from autotune._choice import Source
+from autotune._resolve.buckets import Bucket
+from autotune._resolve.records import as_device, bucket_of, config_of, problem_of, source_of
+from autotune_db.records import Pick, Winner
+from autotune_kernels.legality import why_illegal
+
+ORIGINS: tuple[Source, ...] = ("tuned", "shipped", "replayed")
+
+
+class Span(NamedTuple):
+    """A range of M, and the winner that serves it, if any."""
+
+    bucket: Bucket
+    winner: Winner | None
+
+
+def best_first(sources: Iterable[Iterable[Winner]]) -> list[Winner]:
+    """Tuned before shipped before replayed; then the earlier source; then the narrowest bucket."""
+    ranked = [(rank, winner) for rank, source in enumerate(sources) for winner in source]
+    ranked.sort(key=lambda r: (ORIGINS.index(source_of(r[1])), r[0], bucket_of(r[1]).precedence))
+    return [winner for _, winner in ranked]
+
+
+def spans(ranked: Iterable[Winner], cuts: Collection[int] = ()) -> list[Span]:
+    """Every M from 1 up, each served by the first of `ranked` that covers it.
+
+    The winners are those of one GPU, key and mode, in the order of `best_first`. A span ends where the
+    winner changes, and at each of `cuts`.
+    """
+    buckets = [(bucket_of(winner), winner) for winner in ranked]
+    edges = sorted(
+        {*cuts, *(end for bucket, _ in buckets for end in (bucket.m_min - 1, bucket.m_max) if end)}
+    )
+    found: list[Span] = []
+    for below, m_max in zip([0, *edges], [*edges, None], strict=True):
+        winner = next((winner for bucket, winner in buckets if bucket.covers(below + 1)), None)
+        continues = found and below not in cuts and found[-1].winner is winner
+        found.append(Span(Bucket(found.pop().bucket.m_min if continues else below + 1, m_max), winner))
+    return found
+
+
+def winner_at(found: Sequence[Span], m: int) -> Winner | None:
+    return next(span.winner for span in found if span.bucket.covers(m))
+
+
+def joined(found: Iterable[Span]) -> list[Span]:
+    """With neighbours that have the same winner, or none, made into one span."""
+    merged: list[Span] = []
+    for bucket, winner in found:
+        if merged and merged[-1].winner is winner and merged[-1].bucket.m_max == bucket.m_min - 1:
+            bucket = Bucket(merged.pop().bucket.m_min, bucket.m_max)
+        merged.append(Span(bucket, winner))
+    return merged
+
+
+def gaps(found: Iterable[Span]) -> list[Bucket]:
+    return [span.bucket for span in joined(found) if span.winner is None]
+
+
+def winners_in(found: Iterable[Span]) -> list[Winner]:
+    """Each winner once, even if a narrower one cuts its range in two."""
+    return list({id(span.winner): span.winner for span in found if span.winner}.values())
+
+
+def illegal_picks(winner: Winner) -> Iterator[tuple[Pick, str]]:
+    """Each of its configs that this release cannot run, with the reason."""
+    for pick in filter(None, (winner.best, winner.runner_up)):
+        try:
+            problem = problem_of(winner.key)
+        except ValueError as error:
+            yield pick, str(error)
+        else:
+            if reason := why_illegal(config_of(pick), problem, as_device(winner.gpu)):
+                yield pick, reason
+
+
+def as_it_runs(winner: Winner) -> Winner | None:
+    """The winner without its illegal configs; None if it needs one of them, and so cannot serve."""
+    if not (illegal := [pick for pick, _ in illegal_picks(winner)]):
+        return winner
+    legal = next((pick for pick in (winner.best, winner.runner_up) if pick and pick not in illegal), None)
+    return None if legal is None and winner.beats_baseline else replace(winner, best=legal, runner_up=None)
+
+
+def without_split_buckets(winners: Sequence[Winner]) -> list[Winner]:
+    """Leaves out a bucket if both its halves have winners. All must be of one GPU and origin."""
+    stored = {(w.key, w.mode, bucket_of(w)) for w in winners}
+
+    def is_split(winner: Winner) -> bool:
+        halves = bucket_of(winner).halves
+        return bool(halves) and all((winner.key, winner.mode, half) in stored for half in halves)
+
+    return [winner for winner in winners if not is_split(winner)]
+
+
+def fit_beside(shipped: Iterable[Winner], own: Iterable[Winner]) -> list[Winner]:
+    """The shipped winners that can be put in one table with the user's own.
+
+    In a table they count as tuned, and the narrower bucket serves. So a shipped winner is left out if it
+    would then take any M from a winner that the user has measured.
+    """
+    measured = defaultdict(list)
+    for winner in own:
+        if not winner.provenance.replayed:
+            measured[winner.gpu, winner.key, winner.mode].append(bucket_of(winner))
+
+    def displaces(winner: Winner) -> bool:
+        bucket, others = bucket_of(winner), measured[winner.gpu, winner.key, winner.mode]
+        return any(bucket.overlaps(other) and bucket.precedence <= other.precedence for other in others)
+
+    return [winner for winner in shipped if not displaces(winner)]

@@ -1,0 +1,70 @@
+"""Runs a dense layer for the tuner, by the same code that serves it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch.nn import functional
+
+from autotune.layers.runner import runner_for
+from autotune_kernels.config import BF16, Config
+from autotune_kernels.device import Device
+from autotune_kernels.internals import build_launcher
+from autotune_kernels.operations.dense_check import Expected, random_rows, static_scale
+from autotune_kernels.plans import compile_plan
+from autotune_kernels.problem import Problem, Scaling
+from autotune_kernels.reference import Weight, dequantize_weight, quantize_weight
+from autotune_kernels.registry import FAMILIES
+
+
+class DenseHarness:
+    """Holds copies of one random FP8 weight, and the input at the M that was last asked for."""
+
+    def __init__(self, problem: Problem, device: Device, copies: int) -> None:
+        self._problem, self._device = problem, device
+        weight = quantize_weight(random_rows(problem.n, problem.k, 0.02), problem.recipe)
+        self._weights = [
+            Weight(weight.values.clone(), weight.scale.clone(), static_scale(problem)) for _ in range(copies)
+        ]
+        self._x: torch.Tensor | None = None
+        self._expected: dict[tuple[Scaling | None, bool], Expected] = {}
+
+    @staticmethod
+    def compile(problem: Problem, m: int, config: Config, device: Device) -> None:
+        build_launcher(compile_plan(config, problem, device).launch.compiled)
+
+    @staticmethod
+    def check_setup(problem: Problem, device: Device) -> None:
+        """The families do not depend on each other, so each one's failures are its own."""
+
+    def call(self, config: Config, m: int) -> Callable[[int], torch.Tensor]:
+        if self._x is None or len(self._x) != m:
+            self._expected.clear()
+            self._x = random_rows(m, self._problem.k, 1.0)
+        x = self._x
+        if config == BF16:
+            # BF16 gets the values that FP8 holds, so that one reference serves both.
+            weight = dequantize_weight(self._weights[0], self._problem.k).bfloat16().contiguous()
+            copies = [weight, *(weight.clone() for _ in self._weights[1:])]
+            return lambda i: functional.linear(x, copies[i])
+        runner = runner_for((config,), self._problem, self._device, x.device.index)
+        return lambda i: runner(x, self._weights[i], None)
+
+    def fault_in(self, y: torch.Tensor, config: Config) -> str | None:
+        weight, scaling = self._weights[0], None
+        if config == BF16:
+            weight = weight._replace(input_scale=None)
+        else:
+            scaling = FAMILIES[config.kernel].input_scaling(config.params, self._problem)
+        key = scaling, weight.input_scale is None
+        if key not in self._expected:
+            assert self._x is not None
+            if y.numel() > 1 << 24:
+                self._expected.clear()
+            self._expected[key] = Expected(self._x, weight, self._problem, scaling)
+        return self._expected[key].fault_in(y)
+
+    def release(self) -> None:
+        self._x = None
+        self._expected.clear()
