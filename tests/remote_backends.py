@@ -1,4 +1,4 @@
-"""Replay benches for Ray's workers to run."""
+"""Replay backends for Ray's workers to run."""
 
 import os
 import signal

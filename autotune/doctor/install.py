@@ -38,7 +38,7 @@ def _version(distribution: str) -> str | None:
 
 def check_versions(found: dict[str, str | None]) -> Iterator[Finding]:
     yield Finding("versions", "ok", ", ".join(f"{name} {number}" for name, number in found.items() if number))
-    for name in ("torch", "optuna", *["triton"] * (platform.system() == "Linux")):
+    for name in ("torch", "optuna", "triton") if platform.system() == "Linux" else ("torch", "optuna"):
         if found[name] is None:
             yield Finding("versions", "problem", f"{name} is not installed", f"pip install {name}")
 

@@ -34,7 +34,7 @@ class Question(NamedTuple):
     """The winners in AUTOTUNE_TABLE, which a run does not replace."""
 
     def step(self, setting: Setting, winners: Sequence[Winner] = (), *more: str) -> str:
-        return "on that GPU: " * self.is_elsewhere + self.command(setting, winners, *more)
+        return ("on that GPU: " if self.is_elsewhere else "") + self.command(setting, winners, *more)
 
     def command(self, setting: Setting | None = None, winners: Sequence[Winner] = (), *more: str) -> str:
         """Tunes the layers that were asked about, or else those of `winners`, if they are few."""
@@ -75,7 +75,8 @@ def check_winners(coverage: Coverage, device: Device | None, asked: Question) ->
                 in_use.append(default)
     settings += [setting for setting in in_use if setting not in settings]
     if not settings:
-        step = f"on {'that' if here else 'a'} GPU: " * asked.is_elsewhere + asked.command()
+        place = f"on {'that' if here else 'a'} GPU: " if asked.is_elsewhere else ""
+        step = place + asked.command()
         yield Finding("winners", "problem" if asked.workload else "note", "nothing is tuned yet", step)
         if here is None:
             replay = shlex.join(
@@ -119,7 +120,7 @@ def _check_setting(coverage: Coverage, setting: Setting, asked: Question, in_use
         tuned = counted(len({winner.key for winner in winners}), "shape")
         share = "all" if len(shipped) == len(winners) else len(shipped)
         message = f"{title}: {counted(len(winners), 'winner')} for {tuned}"
-        yield Finding("winners", "ok", message + f", {share} shipped" * bool(shipped))
+        yield Finding("winners", "ok", f"{message}, {share} shipped" if shipped else message)
     if replayed := sum(winner.provenance.replayed for winner in winners):
         message = f"{title}: {counted(replayed, 'winner')} replayed, not measured"
         yield Finding("winners", "note", message, asked.step(setting, winners))
@@ -142,7 +143,7 @@ def _check_setting(coverage: Coverage, setting: Setting, asked: Question, in_use
         yield Finding("winners", "note", message)
     if in_use and (missing := {shape: line for shape in shapes if (line := _missing(shape, graph[shape]))}):
         lines = list(missing.values())
-        more = f" and {len(lines) - _NAMES_SHOWN} more" * (len(lines) > _NAMES_SHOWN)
+        more = f" and {len(lines) - _NAMES_SHOWN} more" if len(lines) > _NAMES_SHOWN else ""
         message = f"{title}: untuned: {'; '.join(lines[:_NAMES_SHOWN])}{more}"
         step = asked.step(setting, [winner for shape in missing for winner in serving[shape]])
         if asked.fused and {(s.n, s.k) for s in asked.fused.shapes}.isdisjoint((s.n, s.k) for s in missing):

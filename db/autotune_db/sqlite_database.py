@@ -90,7 +90,7 @@ class SqliteDatabase:
     def _vet(self, connection: sqlite3.Connection) -> bool:
         found = connection.execute(migrations.SELECT_REVISION).fetchall()
         newest = migrations.is_newest(self._path, found, sqlite_file.table_names(connection))
-        (verdict,) = connection.execute("PRAGMA quick_check(1)").fetchone()
-        if verdict != "ok":
-            raise ValueError(verdict.splitlines()[-1])
+        (health,) = connection.execute("PRAGMA quick_check(1)").fetchone()
+        if health != "ok":
+            raise ValueError(health.splitlines()[-1])
         return newest

@@ -1,4 +1,4 @@
-"""Runs against a clock. It is the fake bench's work that moves it, so nothing here depends on real time."""
+"""Runs against a clock. It is the fake backend's work that moves it, so nothing here depends on real time."""
 
 import math
 import threading
@@ -135,7 +135,7 @@ def test_a_run_gives_late_gpus_a_tenth_of_its_budget(db, monkeypatch):
 
 
 def run_until_cut(db, ms, hangs_at, cost):
-    """The first config timed at that M outlasts the budget, and ends only when its bench is closed."""
+    """The first config timed at that M outlasts the budget, and ends only when its backend is closed."""
     now, closed = [0], threading.Event()
 
     def cost_or_hang(config, m, mode):

@@ -21,7 +21,9 @@ def time_chart(points: Sequence[Point]) -> str:
     def paint(figure: Figure) -> None:
         axes = figure.add_axes((0.165, 0.18, 0.79, 0.79), xscale="log", yscale="log")
         if floors := [point.floor_us for point in points if point.floor_us]:
-            axes.plot(ms, floors, color=svg.MUTED, linestyle="--", linewidth=1.2, marker="_" * (len(ms) == 1))
+            axes.plot(
+                ms, floors, color=svg.MUTED, linestyle="--", linewidth=1.2, marker="_" if len(ms) == 1 else ""
+            )
         axes.plot(ms, [point.bf16_us for point in points], color=svg.BF16, marker="o", markersize=3)
         axes.plot(ms, [point.time_us for point in points], color=svg.FP8, marker="o", markersize=3.5, lw=2)
         axes.set_xlim(min(ms) / 1.4, max(ms) * 1.4)

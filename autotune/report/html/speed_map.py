@@ -43,8 +43,8 @@ class _Strip(NamedTuple):
 def speed_map(study: Study, mode: Mode, width: int, title: Sequence[str] = ()) -> str:
     """`title` is a heading and the lines under it, for a map that is shown without the report."""
     strips = list(_strips(study, mode))
-    top = 20 * len(title) + 12 * bool(title)
-    margin = 16 * bool(title)
+    top = 20 * len(title) + 12 if title else 0
+    margin = 16 if title else 0
     height = top + _HEAD + len(strips) * (_NAME + _CELL + _GAP) + 2 * margin
 
     def paint(figure: Figure) -> None:
@@ -64,9 +64,9 @@ def _strips(study: Study, mode: Mode) -> Iterator[_Strip]:
         yield _Strip("All layers together", "", [cells or [_Cell()] for cells in totals])
     for shape in study.heaviest(MAX_LAYERS):
         spans, size = study.spans[mode][shape], f"{shape.n}x{shape.k}"
-        detail = [size] * (shape.name != size) + [f"{shape.count} layers"] * (shape.count > 1)
+        detail = [size if shape.name != size else "", f"{shape.count} layers" if shape.count > 1 else ""]
         columns = [[_cell(s) for s in spans if column.covers(s.bucket.m_min)] for column in _COLUMNS]
-        yield _Strip(shape.name, ", ".join(detail), columns)
+        yield _Strip(shape.name, ", ".join(filter(None, detail)), columns)
 
 
 def _total(point: Point) -> _Cell:
@@ -92,7 +92,7 @@ def _paint(axes: Axes, strips: Sequence[_Strip], width: int, top: int) -> None:
     axes.text(0, top + 12, f"Speed-up ({TIMES}) at M tokens, up to:", color=svg.MUTED)
     for index, column in enumerate(_COLUMNS):
         name = str(column.m) if wide or column.m < 1024 else f"{column.m // 1024}k"
-        name += "+" * (column.m_max is None)
+        name += "+" if column.m_max is None else ""
         axes.text((index + 0.5) * step, top + 32, name, ha="center", size=12 if wide else 10, color=svg.MUTED)
     for row, strip in enumerate(strips):
         y = top + _HEAD + row * (_NAME + _CELL + _GAP) + _NAME

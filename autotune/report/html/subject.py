@@ -33,7 +33,7 @@ def subjects(
 
     def served(size: int, layout: str) -> Subject:
         found = workload(model, shapes, size, layout)
-        return Subject(model, layout + f", TP {size}" * (size > 1), found.shapes, found.notes)
+        return Subject(model, f"{layout}, TP {size}" if size > 1 else layout, found.shapes, found.notes)
 
     parts = []
     for size in tp:

@@ -42,7 +42,7 @@ def verdict(study: Study) -> Verdict:
     where = "" if {*EDGES} <= {point.m for point in points} else ", at the M that were tuned"
     if len(worth) == len(points):
         eager_lags = any(round(point.gain, 2) < WORTH_IT for point in study.totals.get("eager", ()))
-        return Verdict("yes", f"Yes{', in a CUDA graph' * eager_lags}{where}.", reasons)
+        return Verdict("yes", f"Yes{', in a CUDA graph' if eager_lags else ''}{where}.", reasons)
     if not worth:
         return Verdict("no", f"Not for speed{where}.", reasons)
     return Verdict("partly", f"Only at M = {_runs(worth, [point.m for point in points])}.", reasons)
@@ -56,7 +56,7 @@ def speed_ups(points: Sequence[Point]) -> str:
 def _summary(study: Study, mode: Mode) -> str:
     points = study.totals[mode]
     winners = [winner for spans in study.spans[mode].values() for winner in winners_in(spans)]
-    about = "an estimated " * any(point.timed_share < 1 for point in points)
+    about = "an estimated " if any(point.timed_share < 1 for point in points) else ""
     spread = f"at M = {points[0].m}"
     if len(points) > 1:
         spread = f"at the {len(points)} values of M, from {points[0].m} to {points[-1].m}, that were timed"
@@ -130,4 +130,6 @@ def _untuned(study: Study) -> str:
             names += f" and {len(shapes) - _NAMES_SHOWN} more"
         where = "every M" if found == (Bucket(1, None),) else f"M = {', '.join(map(str, found))}"
         parts.append(f"{names} at {where}")
-    return ". ".join(parts + ["Winning configs, below, lists the rest"] * (len(by_gaps) > _NAMES_SHOWN))
+    if len(by_gaps) > _NAMES_SHOWN:
+        parts.append("Winning configs, below, lists the rest")
+    return ". ".join(parts)
