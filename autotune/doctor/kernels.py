@@ -126,7 +126,7 @@ def _compile_and_run(
     if reason := why_illegal(config, problem, target):
         return Finding("kernels", "ok", f"{name} is not for this GPU: {reason}")
     try:
-        failure = compiler.call("compile", problem, config, timeout_s=TIMEOUT_S)
+        failure = compiler.call("compile", problem, m, config, timeout_s=TIMEOUT_S)
         why = failure and failure.detail
     except (BackendLost, WorkerLost) as lost:
         why = str(lost)

@@ -89,9 +89,8 @@ class SqliteDatabase:
 
     def _vet(self, connection: sqlite3.Connection) -> bool:
         found = connection.execute(migrations.SELECT_REVISION).fetchall()
-        names = {name for (name,) in connection.execute("SELECT name FROM sqlite_master")}
-        newest = migrations.is_newest(self._path, found, names)
-        (verdict,) = connection.execute("PRAGMA quick_check(1)").fetchone()
-        if verdict != "ok":
-            raise ValueError(verdict.splitlines()[-1])
+        newest = migrations.is_newest(self._path, found, sqlite_file.table_names(connection))
+        (health,) = connection.execute("PRAGMA quick_check(1)").fetchone()
+        if health != "ok":
+            raise ValueError(health.splitlines()[-1])
         return newest

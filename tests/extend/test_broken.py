@@ -28,7 +28,7 @@ def one_warning(*words):
 
 def store_winners():
     best = Pick(CONFIG.kernel, CONFIG.params, "0" * 16, 5.0)
-    store(*(winner(n=n, fp8=best, runner_up=pick(portable=True)) for n in SIZES))
+    store(*(winner(n=n, best=best, runner_up=pick(portable=True)) for n in SIZES))
     autotune.reload()
 
 

@@ -42,7 +42,7 @@ def test_it_wins_is_exported_and_served_and_costs_one_warning_once_removed(examp
     table = tmp_path / "table.json"
     assert CliRunner().invoke(main, ["export", "--out", str(table)]).exit_code == 0
     winners = read_table(table)
-    assert {winner.fp8.kernel for winner in winners} == {"example"}
+    assert {winner.best.kernel for winner in winners} == {"example"}
     assert all(BUILT_IN[winner.runner_up.kernel].portable for winner in winners)
 
     code = """if True:
@@ -63,7 +63,7 @@ def test_it_wins_is_exported_and_served_and_costs_one_warning_once_removed(examp
 
 def test_editing_its_kernel_makes_its_winners_stale(example):
     best = Pick("example", {"block_m": 16, "block_n": 64, "stages": 3}, kernel_hash("example"), 5.0)
-    store(winner(n=4096, k=4096, fp8=best))
+    store(winner(n=4096, k=4096, best=best))
     assert not autotune.lookup(16, 4096, 4096, gpu="h100").stale
     kernel = example.folder / "own_kernel/kernel.py"
     kernel.write_text(kernel.read_text().replace("tl.constexpr(128)", "tl.constexpr(64)"))
@@ -74,7 +74,7 @@ def test_editing_its_kernel_makes_its_winners_stale(example):
 def test_the_real_compile_worker_compiles_it(example, tmp_path):
     config = Config.of("example", block_m=64, block_n=64, stages=3)
     with closing(Worker(kernels.COMPILER, H100, env={"TRITON_CACHE_DIR": str(tmp_path)})) as worker:
-        assert worker.call("compile", Problem(1001, 1000, bias=True), config, timeout_s=120) is None
+        assert worker.call("compile", Problem(1001, 1000, bias=True), 16, config, timeout_s=120) is None
     assert list(tmp_path.glob("*/matmul.cubin"))
 
 

@@ -41,7 +41,7 @@ def test_every_config_is_right_and_fits_the_shared_memory_that_it_declares(examp
 
 def test_linear_serves_its_winner_eagerly_and_in_a_graph(example, recwarn):
     best = Pick("example", {"block_m": 64, "block_n": 64, "stages": 4}, kernel_hash("example"), 5.0)
-    store(winner(bucket=(1, None), n=N, k=K, device=DEVICE, fp8=best))
+    store(winner(bucket=(1, None), n=N, k=K, device=DEVICE, best=best))
     autotune.reload()
     assert autotune.lookup(16, N, K).kernel == "example"
     linear = torch.nn.Linear(K, N, device="cuda", dtype=torch.bfloat16)

@@ -55,7 +55,7 @@ def test_the_runner_up_runs_after_one_warning_if_the_device_code_does_not_import
     site.install(kernel="raise SystemExit('no such library')")
     sizes, best = (32, 48, 64), Pick("other", {"block_m": 16, "stages": 2}, "0" * 16, 5.0)
     runner_up = pick(problem=Problem(64, 128), device=DEVICE, portable=True)
-    store(*(winner(n=n, k=128, device=DEVICE, fp8=best, runner_up=runner_up) for n in sizes))
+    store(*(winner(n=n, k=128, device=DEVICE, best=best, runner_up=runner_up) for n in sizes))
     autotune.reload()
     linears = [torch.nn.Linear(128, n, device=WHERE, dtype=torch.bfloat16) for n in sizes]
     layers = [autotune.Linear.from_linear(linear, mode="graph") for linear in linears]
