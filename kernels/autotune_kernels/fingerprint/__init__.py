@@ -10,6 +10,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Sequence
 from functools import cache
+from threading import Lock
 
 from autotune_kernels.device import Device
 from autotune_kernels.families.spec import DenseFamily
@@ -23,6 +24,8 @@ _OUR_PACKAGES = frozenset({"autotune", "autotune_kernels"})
 _ARGUMENTS = [Path(cls.__module__, (cls.__name__,)) for cls in (Problem, Device)]
 # Triton reads these from a kernel's arguments.
 _READ_BY_TRITON = ("data_ptr", "dtype")
+# Some releases of Python raise SystemError when two threads are in `ast.parse` at once.
+_lock = Lock()
 
 
 def kernel_hash(kernel: str) -> str:
@@ -33,9 +36,11 @@ def kernel_hash(kernel: str) -> str:
 
 def family_hash(family: DenseFamily) -> str:
     """Follows our packages, and those that hold the family's spec and its plan."""
-    modules = type(family).__module__, family.plan.partition(":")[0]
+    plan = family.plan
+    modules = type(family).__module__, plan.partition(":")[0]
     packages = _OUR_PACKAGES | {module.partition(".")[0] for module in modules}
-    return _cached_hash(family.plan, packages, FAMILIES.release_of(family.name))
+    with _lock:
+        return _cached_hash(plan, packages, FAMILIES.release_of(family.name))
 
 
 @cache
