@@ -9,7 +9,7 @@ from autotune.engines.tables.kernel import EngineKernel, input_operand, weight_o
 from autotune.tuner.backends.base import Outcome
 from autotune.tuner.engine.stopwatch import EngineStopwatch
 from autotune_kernels.device import SHORT_NAMES
-from autotune_kernels.gpu.target import compile_only_for
+from autotune_kernels.internals import compile_only_for
 from autotune_kernels.reference import quantize_input, quantize_weight
 
 H100 = SHORT_NAMES["h100"]

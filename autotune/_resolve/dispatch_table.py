@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from functools import cache
 from typing import NamedTuple
 
@@ -34,6 +35,9 @@ class DispatchTable(NamedTuple):
 
     edges: tuple[int, ...]
     entries: tuple[Entry, ...]
+
+    def at(self, m: int) -> Entry:
+        return self.entries[bisect_left(self.edges, m)]
 
 
 def make_problem(n: int, k: int, recipe: str, precise: bool, static: bool = False) -> Problem:

@@ -51,8 +51,8 @@ class Checkpoint:
         self.files = TensorFiles(self.folder)
         self.manifest = read_manifest(self.folder)
         self.saved = self.manifest.layers if self.manifest else {}
-        has_wide = any(layer.wide for layer in self.saved.values())
-        self._extras = TensorFiles(self.folder / EXTRAS) if has_wide else None
+        has_extras = any(layer.high_precision for layer in self.saved.values())
+        self._extras = TensorFiles(self.folder / EXTRAS) if has_extras else None
 
         recipe, static, notes = (
             (None, False, ()) if self.manifest else implied_scheme(local_config(self.folder).quantization)
@@ -71,8 +71,10 @@ class Checkpoint:
             raise self.fault(f"{key} is {entry.dtype} {list(entry.shape)}, not a layer's E4M3 [N, K] weight")
         if saved := self.saved.get(path):
             recipe, static = saved.recipe, saved.static
-            wide = self._extras and self._extras.entries.get(key)
-            if saved.wide and not (wide and wide.shape == entry.shape and wide.dtype in ("BF16", "F16")):
+            extra = self._extras and self._extras.entries.get(key)
+            if saved.high_precision and not (
+                extra and extra.shape == entry.shape and extra.dtype in ("BF16", "F16")
+            ):
                 raise self.fault(f"{EXTRAS}/ lacks the 16-bit copy of {key}")
         if recipe is None:
             raise self.fault(f"{key} is FP8, but no quantization config or manifest says how it is scaled")
@@ -112,23 +114,25 @@ class Checkpoint:
     def fault(self, message: str) -> InputError:
         return InputError(f"cannot load {self.folder}: {message}")
 
-    def fp8_weight(self, path: str, where: torch.device) -> Weight:
+    def fp8_weight(self, path: str, device: torch.device) -> Weight:
         layer = self.layers[path]
-        values = torch.zeros(layer.n, pad_k(layer.k), dtype=torch.uint8, device=where)
+        values = torch.zeros(layer.n, pad_k(layer.k), dtype=torch.uint8, device=device)
         values[:, : layer.k] = self.files.read(f"{path}.weight").view(torch.uint8)
-        return Weight(values.view(FP8), layer.scale.to(where), layer.input_scale)
+        return Weight(values.view(FP8), layer.scale.to(device), layer.input_scale)
 
-    def wide_weight(self, path: str, fp8: Weight, dtype: torch.dtype) -> Tensor:
+    def high_precision_weight(self, path: str, fp8: Weight, dtype: torch.dtype) -> Tensor:
         """The 16-bit weight that `save` kept, or else `fp8` dequantized a few rows at a time."""
         layer = self.layers[path]
-        wide = torch.empty(layer.n, layer.k, dtype=dtype, device=fp8.values.device)
-        if self._extras and path in self.saved and self.saved[path].wide:
-            return wide.copy_(self._extras.read(f"{path}.weight"))
+        weight = torch.empty(layer.n, layer.k, dtype=dtype, device=fp8.values.device)
+        if self._extras and path in self.saved and self.saved[path].high_precision:
+            return weight.copy_(self._extras.read(f"{path}.weight"))
         scales = fp8.scale.split(_DEQUANTIZED_ROWS // (GROUP if layer.recipe == "blockwise" else 1))
-        chunks = zip(wide.split(_DEQUANTIZED_ROWS), fp8.values.split(_DEQUANTIZED_ROWS), scales, strict=True)
+        chunks = zip(
+            weight.split(_DEQUANTIZED_ROWS), fp8.values.split(_DEQUANTIZED_ROWS), scales, strict=True
+        )
         for out, values, scale in chunks:
             out.copy_(dequantize_weight(Weight(values, scale), layer.k))
-        return wide
+        return weight
 
 
 def as_folder(folder: object) -> Path:

@@ -20,11 +20,9 @@ from autotune.conversion.gated_mlp import fuse_mlps
 from autotune.conversion.options import DEFAULT_MEMORY_BUDGET, Options
 from autotune.conversion.plan import Plan, second_copies
 from autotune.conversion.summary import Summary, model_bytes, summarize
-from autotune.conversion.warm_up import warm_up_layer
-from autotune.layers import dispatch
-from autotune.layers.invariance import check_invariant
 from autotune.layers.linear import Linear
-from autotune.layers.weight_copies import DTYPES
+from autotune.runtime.handle import DTYPES
+from autotune.runtime.invariance import check_invariant
 
 
 @torch.no_grad()
@@ -48,37 +46,37 @@ def load(
     options = Options(precise, mode, invariant, memory_budget, warm_up)
     checkpoint = Checkpoint(folder)
     sites.check_model(model)
-    where = _target(model, device)
+    device = _target(model, device)
     found = match(model, checkpoint)
     buffers = computed_buffers(model, set(map(id, found.tensors.values())))
-    plans = {name: _plan(model, name, checkpoint, where, options) for name in found.swaps}
+    plans = {name: _plan(model, name, checkpoint, device, options) for name in found.swaps}
 
     budgets = options.memory_budget, checkpoint.manifest.memory_budget if checkpoint.manifest else None
     budget = next((budget for budget in budgets if budget is not None), DEFAULT_MEMORY_BUDGET)
     # A layer that was saved with its 16-bit weight, and has no use for FP8 here, needs no second copy.
-    unrounded = {name for name, layer in checkpoint.saved.items() if layer.wide}
+    unrounded = {name for name, layer in checkpoint.saved.items() if layer.high_precision}
     in_fp8 = {n: p for n, p in plans.items() if p.wins_in_fp8 or (p.has_fp8 and n not in unrounded)}
     fp8_only = in_fp8.keys() - second_copies(in_fp8, budget)
 
     bytes_before = model_bytes(model)
     for buffer, value in buffers:
-        _fill(buffer, value, where)
+        _fill(buffer, value, device)
     for key, tensor in found.tensors.items():
         name = key.removesuffix(".weight")
         if name in checkpoint.layers:
-            fp8 = checkpoint.fp8_weight(name, where or tensor.device)
-            _fill(tensor, checkpoint.wide_weight(name, fp8, tensor.dtype), where)
+            fp8 = checkpoint.fp8_weight(name, device or tensor.device)
+            _fill(tensor, checkpoint.high_precision_weight(name, fp8, tensor.dtype), device)
         else:
-            _fill(tensor, checkpoint.files.read(key), where)
+            _fill(tensor, checkpoint.files.read(key), device)
     for name, plan in plans.items():
-        # The CPU is a stop on the way to a GPU, which should get the checkpoint's own FP8 values.
-        in_transit = dispatch.gpu_behind(plan.where) is None and not sources().disabled
+        # A model on the CPU may be moved to a GPU later, so it keeps the checkpoint's own FP8 values.
+        in_transit = plan.gpu is None and not sources().disabled
         layer = _layer(checkpoint, name, plan, name in in_fp8 or in_transit, name not in fp8_only)
         if options.warm_up:
-            warm_up_layer(layer)
+            layer._warm_up()
         sites.swap(model, found.swaps[name], layer)
-    if where is not None:
-        model.to(where)
+    if device is not None:
+        model.to(device)
     fused = fuse_mlps(model, options.warm_up)
     by_path = {found.swaps[name][0]: plan for name, plan in plans.items()}
     return summarize(model, by_path, found.left, fused, bytes_before, budget)
@@ -90,50 +88,50 @@ def _target(model: nn.Module, device: str | torch.device | None) -> torch.device
             raise InputError("the model is on the meta device: say where it goes, as in device='cuda'")
         return None
     try:
-        where = torch.empty(0, device=device).device  # with its index
+        target = torch.empty(0, device=device).device  # this turns 'cuda' into 'cuda:0'
     except (RuntimeError, AssertionError, TypeError) as error:
         raise InputError(f"cannot use the device {device!r}: {error}") from None
-    if where.type == "meta":
+    if target.type == "meta":
         raise InputError("the meta device holds no values, so nothing can be loaded onto it")
-    return where
+    return target
 
 
 def _plan(
-    model: nn.Module, name: str, checkpoint: Checkpoint, where: torch.device | None, options: Options
+    model: nn.Module, name: str, checkpoint: Checkpoint, device: torch.device | None, options: Options
 ) -> Plan:
     old, stored, saved = model.get_submodule(name), checkpoint.layers[name], checkpoint.saved.get(name)
     if isinstance(old, Linear):
-        dtype, device = old._dtype, old._where
+        dtype, old_device = old._dtype, old._device
     else:
-        dtype, device = old.get_parameter("weight").dtype, old.get_parameter("weight").device
+        dtype, old_device = old.get_parameter("weight").dtype, old.get_parameter("weight").device
     precise = bool(saved and saved.precise) if options.precise is None else options.precise
     problem = make_problem(stored.n, stored.k, stored.recipe, precise, stored.input_scale is not None)
     problem = replace(problem, dtype=DTYPES[dtype], bias=old.bias is not None)
     invariant = bool(saved and saved.invariant) if options.invariant is None else bool(options.invariant)
     if invariant:
         check_invariant(problem)
-    return Plan(problem, where or device, options.mode or (saved.mode if saved else None), invariant)
+    return Plan(problem, device or old_device, options.mode or (saved.mode if saved else None), invariant)
 
 
-def _layer(checkpoint: Checkpoint, name: str, plan: Plan, keep_fp8: bool, keep_wide: bool) -> Linear:
+def _layer(checkpoint: Checkpoint, name: str, plan: Plan, keep_fp8: bool, keep_16_bits: bool) -> Linear:
     dtype = getattr(torch, plan.problem.dtype)
-    fp8 = checkpoint.fp8_weight(name, plan.where)
-    wide = checkpoint.wide_weight(name, fp8, dtype) if keep_wide else None
-    bias = checkpoint.files.read(f"{name}.bias").to(plan.where, dtype) if plan.problem.bias else None
-    layer = Linear._from_copies(plan.problem, plan.mode, plan.invariant, fp8, wide, bias)
+    fp8 = checkpoint.fp8_weight(name, plan.device)
+    high_precision = checkpoint.high_precision_weight(name, fp8, dtype) if keep_16_bits else None
+    bias = checkpoint.files.read(f"{name}.bias").to(plan.device, dtype) if plan.problem.bias else None
+    layer = Linear._from_copies(plan.problem, plan.mode, plan.invariant, fp8, high_precision, bias)
     if not keep_fp8:
         layer.weight_fp8 = layer.weight_scale = None
-        layer._settle()
+        layer._finish_update()
     return layer
 
 
-def _fill(tensor: Tensor, value: Tensor, where: torch.device | None) -> None:
+def _fill(tensor: Tensor, value: Tensor, device: torch.device | None) -> None:
     """The tensor stays the same object, so whatever is tied to it follows."""
-    if where is None or tensor.device == where:
+    if device is None or tensor.device == device:
         with torch.inference_mode(tensor.is_inference()), torch.no_grad():
             tensor.copy_(value)
         return
-    moved = value.to(where, tensor.dtype, copy=True)
+    moved = value.to(device, tensor.dtype, copy=True)
     if not tensor.is_meta:
         tensor.data = moved
         return

@@ -10,34 +10,40 @@ from autotune._resolve.dispatch_table import MODES
 from autotune.checkpoints.tensor_files import read_object, write_object
 from autotune_kernels.problem import RECIPES
 
-# Engines load every safetensors file at the top of a checkpoint, so ours are a level down.
+# Engines load every safetensors file at the top of a checkpoint, so our extra files go in this subfolder.
 EXTRAS = "autotune"
 FORMAT, VERSION = "fp8-autotune checkpoint", 1
 _NAME = "manifest.json"
+_STORED_NAMES = {"high_precision": "wide"}
 
 
 @dataclass(frozen=True)
 class SavedLayer:
-    """`wide` is whether the layer's 16-bit weight is among the extras."""
+    """`high_precision`, stored as "wide", is whether the layer's 16-bit weight is saved under `EXTRAS`."""
 
     recipe: str
     static: bool
     precise: bool
     mode: str | None
-    wide: bool
+    high_precision: bool
     invariant: bool
 
 
 @dataclass(frozen=True)
 class Manifest:
-    """`memory_budget` is the share that the layers which ran FP8 took; None if none did."""
+    """`memory_budget` is the memory of the FP8 layers as a share of their BF16 size; None with none."""
 
     layers: dict[str, SavedLayer]
     memory_budget: float | None
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    write_object(folder / EXTRAS / _NAME, {"format": FORMAT, "version": VERSION, **asdict(manifest)})
+    layers = {
+        name: {_STORED_NAMES.get(field, field): value for field, value in asdict(layer).items()}
+        for name, layer in manifest.layers.items()
+    }
+    contents = {"layers": layers, "memory_budget": manifest.memory_budget}
+    write_object(folder / EXTRAS / _NAME, {"format": FORMAT, "version": VERSION, **contents})
 
 
 def read_manifest(folder: Path) -> Manifest | None:
@@ -63,8 +69,8 @@ def _layer(path: Path, name: str, fields: object) -> SavedLayer:
             "static": bool(static),
             "precise": bool(precise),
             "mode": mode,
-            "wide": bool(wide),
+            "wide": bool(high_precision),
             "invariant": bool(invariant),
         } if recipe in RECIPES and mode in (None, *MODES):
-            return SavedLayer(recipe, static, precise, mode, wide, invariant)
+            return SavedLayer(recipe, static, precise, mode, high_precision, invariant)
     raise InputError(f"{path} is damaged: the entry of {name} is {fields!r}")

@@ -14,7 +14,7 @@ from autotune._errors import AutotuneWarning
 from autotune.checkpoints.checkpoint import QUANTIZATION_NAMES, Checkpoint
 from autotune.conversion import sites
 from autotune.layers.linear import Linear
-from autotune.layers.weight_copies import DTYPES
+from autotune.runtime.handle import DTYPES
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,10 @@ def _why_not_16_bits(layer: nn.Module) -> str | None:
 def _other_tensors(
     model: nn.Module, checkpoint: Checkpoint, swapped: Collection[str]
 ) -> tuple[dict[str, Tensor], set[str]]:
-    """Each under a key that the checkpoint has, if one of its tied names is there; and all their names."""
+    """The tensors outside the swapped layers, by key, and every key of the model's state.
+
+    Tied tensors are listed once, under a key that the checkpoint has if there is one.
+    """
     state = model.state_dict(keep_vars=True)
     tied = defaultdict(list)
     for key, tensor in state.items():
@@ -101,7 +104,7 @@ def _check_keys(
         scaled = any(key + end in entries and key + end not in known for end in ("_scale", "_scale_inv"))
         if scaled and key.removesuffix(".weight") not in checkpoint.layers:
             raise checkpoint.fault(f"{key} has a scale, but is {entries[key].dtype} and not E4M3")
-    # A bias or a smoothing scale that was passed over would change a layer's output without a sign.
+    # A bias or a smoothing scale that was ignored would silently change a layer's output.
     holders = {key.rpartition(".")[0] for key in wanted}
     if unusable := [key for key in extra if key.rpartition(".")[0] in holders - {""}]:
         raise checkpoint.fault(f"the model's layers have no place for its {_some(unusable)}")
@@ -111,4 +114,5 @@ def _check_keys(
 
 
 def _some(keys: Sequence[str]) -> str:
-    return ", ".join(keys[:3]) + f" and {len(keys) - 3} more" * (len(keys) > 3)
+    first = ", ".join(keys[:3])
+    return f"{first} and {len(keys) - 3} more" if len(keys) > 3 else first

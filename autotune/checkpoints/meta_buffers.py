@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Collection
 
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from autotune._errors import InputError
+from autotune_kernels.internals import with_tensors
 
 
 def computed_buffers(model: nn.Module, stored: Collection[int]) -> list[tuple[Tensor, Tensor]]:
@@ -26,18 +26,11 @@ def computed_buffers(model: nn.Module, stored: Collection[int]) -> list[tuple[Te
         }
         if not lacking:
             continue
-        stand_in = copy.copy(module)
-        stand_in._parameters = {
-            name: None if value is None else nn.Parameter(value.to("meta"), requires_grad=False)
-            for name, value in module._parameters.items()
-        }
-        stand_in._buffers = {
-            name: None if value is None else _blank(value) for name, value in module._buffers.items()
-        }
+        stand_in = with_tensors(module, lambda p: nn.Parameter(p.to("meta"), requires_grad=False), _blank)
         words = path.split(".")
         holders = (model.get_submodule(".".join(words[:depth])) for depth in range(len(words), -1, -1))
         initialize = next(filter(None, (getattr(holder, "_init_weights", None) for holder in holders)), None)
-        # Given a module with children, it could start their weights afresh.
+        # `_init_weights` may reinitialize a module's children too, which must not touch real weights.
         if initialize is not None and all(p.is_meta for c in module.children() for p in c.parameters()):
             initialize(stand_in)
         for name, buffer in lacking.items():

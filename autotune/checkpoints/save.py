@@ -1,4 +1,4 @@
-"""Writes a converted model as a compressed-tensors checkpoint, with what that format lacks a level down."""
+"""Writes a converted model as a compressed-tensors checkpoint, and what that format lacks in a subfolder."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     if not layers:
         raise InputError(f"{type(model).__name__} holds no autotune.Linear: convert it before saving it")
     others = _other_tensors(model)
-    target = Path(os.path.realpath(as_folder(folder)))  # through a link, not over it
+    target = Path(os.path.realpath(as_folder(folder)))  # so that a symbolic link is followed, not replaced
     # Not `tempfile`: its folders are private to their owner, and servers often run as another user.
     staging = target.parent / f".autotune-{os.urandom(8).hex()}.tmp"
     try:
@@ -51,7 +51,7 @@ def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
 
 
 def _other_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """Everything outside the `Linear` layers. Of tensors that are tied, the first stands for all."""
+    """Everything outside the `Linear` layers. Tied tensors are listed once, under their first name."""
     ours = {path for path, layer in model.named_modules(remove_duplicate=False) if isinstance(layer, Linear)}
     found: dict[object, tuple[str, Tensor]] = {}
     for key, tensor in model.state_dict(keep_vars=True).items():
@@ -64,9 +64,9 @@ def _other_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 def _write(folder: Path, model: nn.Module, layers: dict[str, Linear], others: dict[str, Tensor]) -> None:
     write_tensors(folder, _tensors(layers, others))
-    wide = {f"{path}.weight": layer.weight for path, layer in layers.items() if layer.weight is not None}
-    if wide:
-        write_tensors(folder / EXTRAS, wide.items())
+    extras = {f"{path}.weight": layer.weight for path, layer in layers.items() if layer.weight is not None}
+    if extras:
+        write_tensors(folder / EXTRAS, extras.items())
     write_manifest(folder, _manifest(layers))
     write_object(folder / "config.json", _config(model) | {"quantization_config": _quantization(model)})
     if (generation := getattr(model, "generation_config", None)) is not None:
@@ -79,7 +79,7 @@ def _tensors(layers: dict[str, Linear], others: dict[str, Tensor]) -> Iterator[t
         recipe = layer._problem.recipe
         # A layer that runs BF16 here is written in FP8 too: engines join q, k and v, and need them alike.
         if layer.weight_fp8 is None:
-            values, scale, _ = quantize_weight(layer._wide_weight(), recipe)
+            values, scale, _ = quantize_weight(layer._high_precision_weight(), recipe)
         else:
             values, scale, _ = layer._fp8_weight()
         if recipe != "blockwise":
@@ -92,17 +92,17 @@ def _tensors(layers: dict[str, Linear], others: dict[str, Tensor]) -> Iterator[t
 
 
 def _manifest(layers: dict[str, Linear]) -> Manifest:
-    saved, used_bytes, wide_bytes = {}, 0, 0
+    saved, used_bytes, bf16_bytes = {}, 0, 0
     for path, layer in layers.items():
-        problem, wide = layer._problem, layer.weight is not None
+        problem, high_precision = layer._problem, layer.weight is not None
         saved[path] = SavedLayer(
-            problem.recipe, problem.static, problem.precise, layer._mode, wide, layer._invariant
+            problem.recipe, problem.static, problem.precise, layer._mode, high_precision, layer._invariant
         )
         if layer._dispatch.uses_fp8:
-            plan = Plan(problem, layer._where, layer._mode, layer._invariant)
-            used_bytes += plan.fp8_bytes + wide * plan.wide_bytes
-            wide_bytes += plan.wide_bytes
-    return Manifest(saved, used_bytes / wide_bytes if wide_bytes else None)
+            plan = Plan(problem, layer._device, layer._mode, layer._invariant)
+            used_bytes += plan.fp8_bytes + (plan.high_precision_bytes if high_precision else 0)
+            bf16_bytes += plan.high_precision_bytes
+    return Manifest(saved, used_bytes / bf16_bytes if bf16_bytes else None)
 
 
 def _config(model: nn.Module) -> dict[str, Any]:
@@ -149,7 +149,7 @@ def _group(recipe: str, static: bool) -> dict[str, Any]:
 
 
 def _flush(path: Path) -> None:
-    """To the disk, or a power cut could leave the new name on empty files."""
+    """Syncs to disk. Otherwise a power cut after the rename could leave a folder of empty files."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

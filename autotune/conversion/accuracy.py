@@ -20,8 +20,8 @@ _CHUNK = 16 * GROUP
 def measure_errors(model: nn.Module, problems: Mapping[str, Problem], samples: object) -> dict[str, float]:
     """By layer, the root mean square over tokens of `|fp8 - y| / |y|`. A layer that never ran is left out.
 
-    Each token counts alike: a few with huge activations would hide the rest in one norm of the whole output.
-    The model runs unchanged, so a layer's error holds none of the error of the layers before it.
+    Each token counts equally, since a few with huge activations would dominate a norm of the whole output.
+    The model runs unchanged, so a layer's error includes none of the error of the layers before it.
     """
     if isinstance(samples, Tensor | Mapping):
         samples = [samples]
@@ -34,7 +34,7 @@ def measure_errors(model: nn.Module, problems: Mapping[str, Problem], samples: o
     ]
     training = [module for module in model.modules() if module.training]
     try:
-        # In training, a pass would move the statistics of batch norms.
+        # In training mode, a forward pass would update the statistics of batch norms.
         for module in training:
             module.training = False
         number = None
@@ -81,24 +81,24 @@ class _Meter:
         inputs, outputs = x.reshape(-1, self._problem.k), y.reshape(-1, self._problem.n)
         for rows, wanted in zip(inputs.split(_CHUNK), outputs.split(_CHUNK), strict=True):
             with torch.autocast(x.device.type, enabled=False):
-                misses = self._squared_misses(rows, wanted, weight, layer.bias)
+                errors = self._squared_errors(rows, wanted, weight, layer.bias)
             sizes = torch.linalg.vector_norm(wanted, dim=1, dtype=torch.float32).square()
             # Padding can give rows of zeros or NaN, which have no relative error.
             counted = sizes.isfinite() & (sizes > 0)
-            self.squares += (misses / sizes)[counted].sum().item()
+            self.squares += (errors / sizes)[counted].sum().item()
             self.tokens += int(counted.sum())
 
-    def _squared_misses(
+    def _squared_errors(
         self, rows: Tensor, wanted: Tensor, weight: reference.Weight, bias: Tensor | None
     ) -> Tensor:
         quantized = reference.quantize_input(rows, self._problem.scaling)
         scales = weight.scale.split(_CHUNK // GROUP if self._problem.blockwise else _CHUNK)
-        misses = rows.new_zeros(len(rows), dtype=torch.float32)
+        errors = rows.new_zeros(len(rows), dtype=torch.float32)
         for first, scale in zip(range(0, self._problem.n, _CHUNK), scales, strict=True):
             part = slice(first, first + _CHUNK)
             piece = reference.Weight(weight.values[part], scale)
             got = reference.linear(
                 quantized, piece, None if bias is None else bias[part], self._problem.k, None
             )
-            misses += (got - wanted[:, part]).square().sum(1)
-        return misses
+            errors += (got - wanted[:, part]).square().sum(1)
+        return errors

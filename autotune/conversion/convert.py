@@ -16,10 +16,9 @@ from autotune.conversion.gated_mlp import fuse_mlps
 from autotune.conversion.options import DEFAULT_MEMORY_BUDGET, Options, Selection
 from autotune.conversion.plan import Plan, second_copies
 from autotune.conversion.summary import Summary, model_bytes, summarize
-from autotune.conversion.warm_up import warm_up_layer
-from autotune.layers.invariance import check_invariant
 from autotune.layers.linear import Linear
-from autotune.layers.weight_copies import DTYPES
+from autotune.runtime.handle import DTYPES
+from autotune.runtime.invariance import check_invariant
 
 
 def convert(
@@ -70,8 +69,8 @@ def convert(
     in_fp8 = {path: plan for path, plan in plans.items() if plan.wins_in_fp8}
     fp8_only = in_fp8.keys() - second_copies(in_fp8, budget)
     bytes_before = model_bytes(model)
-    # Small layers that shrink go first: what they free is the working memory of the rest.
-    for path in sorted(plans, key=lambda path: (path not in fp8_only, plans[path].wide_bytes)):
+    # Layers that drop their 16-bit weight go first, smallest first, to free memory for converting the rest.
+    for path in sorted(plans, key=lambda path: (path not in fp8_only, plans[path].high_precision_bytes)):
         _replace(model, paths[path], plans[path], path not in fp8_only, options.warm_up)
     fused = fuse_mlps(model, options.warm_up)
     measured = None if selection.samples is None else errors
@@ -113,7 +112,7 @@ def _plan(model: nn.Module, path: str, recipe: str, options: Options) -> Plan:
 
 
 def _replace(model: nn.Module, paths: sites.Paths, plan: Plan, fallback: bool, warm: bool) -> None:
-    """The old layer goes only once the new one has run, so a failure leaves a model that works."""
+    """The old layer is replaced only after the new one has run, so a failure leaves a working model."""
     linear = model.get_submodule(paths[0])
     assert isinstance(linear, nn.Linear)
     layer = Linear.from_linear(
@@ -125,5 +124,5 @@ def _replace(model: nn.Module, paths: sites.Paths, plan: Plan, fallback: bool, w
         fallback=fallback,
     )
     if warm:
-        warm_up_layer(layer)
+        layer._warm_up()
     sites.swap(model, paths, layer)

@@ -2,25 +2,18 @@
 
 from __future__ import annotations
 
-from functools import cache
 from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from autotune import ops
 from autotune.conversion.gated_pattern import Parts, gated_parts
 from autotune.conversion.sites import is_hooked
-from autotune.conversion.warm_up import first_ms, zeros
 from autotune.layers.linear import Linear
-from autotune.layers.quantized_input import QuantizedInput
-from autotune.layers.runner import Runner
-from autotune_kernels.internals import is_current
-from autotune_kernels.launch_log import Taped
-from autotune_kernels.problem import Problem
-from autotune_kernels.reference import Weight
+from autotune.runtime.linear import silu_mul_linear
+from autotune_kernels.internals import children_of, has_global_hooks
 
 
 def fuse_mlps(model: nn.Module, warm_up: bool) -> list[str]:
@@ -30,10 +23,10 @@ def fuse_mlps(model: nn.Module, warm_up: bool) -> list[str]:
         forward = vars(module).get("forward")
         if forward is None and any(map(_may_fuse, module.children())):
             parts = gated_parts(module)
-            forward = parts and GatedForward(module._modules, parts)
+            forward = parts and GatedForward(children_of(module), parts)
         if isinstance(forward, GatedForward) and _may_fuse(forward.down):
             if warm_up:
-                forward.warm_up()
+                forward.down._warm_up(["silu_mul"])
             module.forward = forward
             fused.append(path)
     return fused
@@ -42,7 +35,8 @@ def fuse_mlps(model: nn.Module, warm_up: bool) -> list[str]:
 class GatedForward:
     """Takes the place of one MLP's `forward`, so that the module keeps its class, children and keys.
 
-    It holds the MLP's table of children and not the MLP: a cycle would keep a deleted model on the GPU.
+    It holds the MLP's dict of children and not the MLP, since a reference cycle would keep a deleted model
+    on the GPU until the garbage collector ran.
     """
 
     def __init__(self, children: dict[str, Any], parts: Parts) -> None:
@@ -57,62 +51,41 @@ class GatedForward:
         gate = self._children[self._parts.gate](x)
         gate, up = gate.chunk(2, -1) if self._parts.up is None else (gate, self._children[self._parts.up](x))
         down = self.down
-        runner = None if torch.compiler.is_compiling() else _fused_runner(down, gate, up)
-        if runner is None:
-            return down(functional.silu(gate) * up)
-        # A hook on every module, such as that of `autotune.record`, must see the call.
-        if _global_forward_hooks or _global_forward_pre_hooks or not is_current(down._where):
-            return down(_quantize(gate, up, down._problem, down.input_scale))
-        down._follow_weight()
-        layout = gate.shape, gate.stride(), up.stride(), gate.data_ptr() % 16, up.data_ptr() % 16
-        return _taped(runner)(layout, gate, up, down._parameters["bias"], *down._fp8_weight())
-
-    def warm_up(self) -> None:
-        down: Linear = self.down
-        k = down.in_features
-        # The row stride is compiled in, and a lone row of a joined projection has another than several have.
-        for rows in ((2,), (1,), (1, 1)):
-            halves = zeros(down, *rows, 2 * k).chunk(2, -1)
-            gate, up = (half.clone() if self._parts.up else half for half in halves)
-            x = _quantize(gate, up, down._problem, down.input_scale)
-        for m in first_ms(down):
-            if any(down._dispatch.at(m)):
-                for runner in down._dispatch.fp8_only.at(m):
-                    if runner is not None and not runner.is_ready(quantized=True):
-                        down._run_fp8(runner, x)
+        if _may_fuse(down) and _may_fuse_call(down, gate, up):
+            if not torch.compiler.is_compiling():
+                if (y := _run_fused(down, gate, up)) is not None:
+                    return y
+            elif not has_global_hooks():
+                # Whether FP8 runs depends on M, which a graph must leave open, so one op holds both steps.
+                return silu_mul_linear(gate, up, *down._runtime_arguments())
+        return down(functional.silu(gate) * up)
 
 
 def _may_fuse(layer: nn.Module) -> TypeGuard[Linear]:
-    # The fused kernel rounds differently, and does not run under `torch.compile` or with gradients.
+    # The fused kernel rounds differently from the separate steps, and a call that needs a gradient or has a
+    # hook takes those. So an invariant layer always takes them.
     return type(layer) is Linear and not layer._invariant and layer._dispatch.uses_fp8
 
 
-def _fused_runner(down: nn.Module, gate: Tensor, up: Tensor) -> Runner | None:
-    """What follows the fused kernel in this call; None if the MLP must take its plain steps."""
-    # A wrapper or a hook that was added later expects a tensor.
-    if not _may_fuse(down) or is_hooked(down) or gate.requires_grad or up.requires_grad:
+def _may_fuse_call(down: Linear, gate: Tensor, up: Tensor) -> bool:
+    # A hook or a wrapper that was added to the layer after `convert` expects to be given a tensor.
+    if is_hooked(down) or gate.requires_grad or up.requires_grad:
+        return False
+    shape = gate.shape
+    alike = gate.dtype is up.dtype is down._dtype and gate.device == up.device == down._device
+    return alike and shape == up.shape and shape[-1:] == (down.in_features,)
+
+
+def _run_fused(down: Linear, gate: Tensor, up: Tensor) -> Tensor | None:
+    """None if the layer runs no FP8 kernel at this M."""
+    if not (m := gate.numel() // down.in_features):
         return None
-    shape, size = gate.shape, gate.numel()
-    alike = gate.dtype is up.dtype is down._dtype and gate.device == up.device == down._where
-    if not (alike and size and shape == up.shape and shape[-1:] == (down.in_features,)):
+    runner, unready = down._dispatch.best.select(m, True)
+    if unready is not None:
+        down._run_silu_mul(unready, gate, up)
+    if runner is None:
         return None
-    runner, unprepared = down._dispatch.now(size // down.in_features, quantized=True)
-    if unprepared is not None:
-        down._run_fp8(unprepared, _quantize(gate, up, down._problem, down.input_scale))
-    return runner
-
-
-def _quantize(gate: Tensor, up: Tensor, problem: Problem, input_scale: Tensor | None) -> QuantizedInput:
-    return ops.silu_mul_quantize(gate, up, recipe=problem.recipe, scale=input_scale)
-
-
-@cache
-def _taped(runner: Runner) -> Taped:
-    """The fused kernel and the down projection, as one call."""
-
-    def run(gate: Tensor, up: Tensor, bias: Tensor | None, *parts: Any) -> Tensor:
-        weight = Weight(*parts)
-        x = _quantize(gate, up, runner.problem, weight.input_scale)
-        return runner.on_rows(x._rows, weight, bias, x.shape)
-
-    return Taped(run)
+    if has_global_hooks():  # a hook on every module, such as that of `autotune.record`, must see the call
+        x = ops.silu_mul_quantize(gate, up, recipe=down._problem.recipe, scale=down.input_scale)
+        return down(x)  # type: ignore[no-any-return]
+    return down._run_silu_mul(runner, gate, up)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import operator
 from typing import NamedTuple
 
@@ -12,6 +11,7 @@ from torch.nn import functional
 
 from autotune.conversion.sites import is_hooked
 from autotune.layers.linear import Linear
+from autotune_kernels.internals import children_of, with_children
 
 
 class Parts(NamedTuple):
@@ -26,13 +26,11 @@ def gated_parts(module: nn.Module) -> Parts | None:
     layers = [child for child in module.children() if isinstance(child, nn.Linear | Linear)]
     others = [child for child in module.children() if child not in layers]
     # Beside its layers such an MLP holds at most its activation, which the fused kernel will not call.
-    if len(layers) not in (2, 3) or len(others) > 1 or any(is_hooked(o) or o._modules for o in others):
+    if len(layers) not in (2, 3) or len(others) > 1 or any(is_hooked(o) or children_of(o) for o in others):
         return None
-    # A tracer lingers until the garbage collector runs, so it gets no hold on the weights.
-    stand_in = copy.copy(module)
-    stand_in._modules = {
-        name: _Leaf() if child in layers else child for name, child in module._modules.items()
-    }
+    # A tracer stays alive until the garbage collector runs, so it is given a copy that holds no weights.
+    children = {name: _Leaf() if child in layers else child for name, child in children_of(module).items()}
+    stand_in = with_children(module, children)
     try:
         graph = _Tracer().trace(stand_in)
     except Exception:  # the user's code, run on stand-ins for tensors
@@ -67,7 +65,7 @@ def _match(nodes: list[fx.Node]) -> Parts | None:
 
 
 def _arguments(node: object, *functions: object) -> tuple[object, ...]:
-    """Those of a call to one of these functions; none for anything else."""
+    """The node's arguments if it calls one of these functions, else an empty tuple."""
     return node.args if isinstance(node, fx.Node) and node.target in functions else ()
 
 
@@ -78,7 +76,7 @@ def _layer_on(node: object, x: fx.Node) -> str | None:
 
 
 def _halved(gate: object, up: object) -> object:
-    """The `joined` of `gate, up = joined.chunk(2, -1)`."""
+    """`joined` if these nodes are `gate, up = joined.chunk(2, -1)`, else None."""
     match _arguments(gate, operator.getitem), _arguments(up, operator.getitem):
         case (fx.Node() as halves, 0), (same, 1) if same is halves and halves.target in (
             "chunk",

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from bisect import bisect_left
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -12,17 +11,18 @@ import torch
 
 from autotune._choice import Choice
 from autotune._resolve.buckets import Bucket
-from autotune._resolve.dispatch_table import MODES
-from autotune.layers.dispatch import Dispatch, route_of
+from autotune.runtime.dispatch import look_up, modes_of, pin, spans
+from autotune.runtime.handle import Handle
+from autotune_kernels.device import Device
 from autotune_kernels.problem import Problem
 
 # Up to about this M a layer's time is that of reading its weight. Above, it grows with M.
 _RIDGE_M = 256
-# What FP8 is taken to lose where nothing was timed: about one launch.
+# How much slower than BF16 an untimed FP8 choice is assumed to be: about one launch.
 _UNTIMED_LOSS_US = 3.0
 
 
-class Cell(NamedTuple):
+class RangeChoices(NamedTuple):
     """One range of M in one mode: the best choice, and the best without a 16-bit weight."""
 
     mode: str
@@ -42,41 +42,44 @@ class Cell(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    """`problem` has the layer's own type and bias."""
+    """A layer that is yet to be built. `problem` has its own dtype and bias."""
 
     problem: Problem
-    where: torch.device
+    device: torch.device
     mode: str | None
     invariant: bool
 
     @cached_property
-    def cells(self) -> list[Cell]:
-        # In strict mode this refuses an untuned shape, before any layer has been replaced.
-        device = Dispatch(
-            self.problem, self.where, self.mode, fallback=True, invariant=self.invariant
-        )._device
-        cells = []
-        for mode in MODES if self.mode is None else (self.mode,):
-            routes = [
-                route_of(self.problem, device, mode, fallback, self.invariant) for fallback in (True, False)
-            ]
-            edges = sorted({edge for found in routes for edge in found.edges})
-            for below, top in zip([0, *edges], [*edges, None], strict=True):
-                best, fp8 = (entries[bisect_left(ends, below + 1)].choice for ends, entries in routes)
-                cells.append(Cell(mode, Bucket(below + 1, top), best, fp8))
-        return cells
+    def _handle(self) -> Handle:
+        # In strict mode, `pin` refuses an untuned shape, before any layer has been replaced.
+        return pin(Handle(self.problem, self.mode, self.invariant), self.device, fallback=True)
+
+    @property
+    def gpu(self) -> Device | None:
+        return self._handle.gpu
+
+    @cached_property
+    def ranges(self) -> list[RangeChoices]:
+        handle, ranges = self._handle, []
+        for mode in modes_of(handle):
+            best, fp8 = (look_up(handle, handle.gpu, mode, fallback) for fallback in (True, False))
+            for m_min, m_max in spans([*best.edges, *fp8.edges]):
+                ranges.append(
+                    RangeChoices(mode, Bucket(m_min, m_max), best.at(m_min).choice, fp8.at(m_min).choice)
+                )
+        return ranges
 
     @property
     def has_fp8(self) -> bool:
         """Whether FP8 can run here at all."""
-        return all(cell.fp8.precision == "fp8" for cell in self.cells)
+        return all(span.fp8.precision == "fp8" for span in self.ranges)
 
     @property
     def wins_in_fp8(self) -> bool:
-        return any(cell.best.precision == "fp8" for cell in self.cells)
+        return any(span.best.precision == "fp8" for span in self.ranges)
 
     @property
-    def wide_bytes(self) -> int:
+    def high_precision_bytes(self) -> int:
         return 2 * self.problem.n * self.problem.k
 
     @property
@@ -85,19 +88,25 @@ class Plan:
 
     @cached_property
     def gain(self) -> float:
-        """The time that a second copy saves for each byte. Each range counts by its share of a step."""
-        return sum(cell.loss_us / max(cell.bucket.m / _RIDGE_M, 1) for cell in self.cells) / self.wide_bytes
+        """The time that keeping the 16-bit weight too would save, for each of its bytes.
+
+        A microsecond matters less in a longer call, so ranges above `_RIDGE_M` count for less.
+        """
+        return (
+            sum(span.loss_us / max(span.bucket.m / _RIDGE_M, 1) for span in self.ranges)
+            / self.high_precision_bytes
+        )
 
 
 def second_copies(plans: dict[str, Plan], memory_budget: float) -> set[str]:
     """Which of these FP8 layers also keep a 16-bit weight: those that gain most, while the budget lasts."""
     if math.isinf(memory_budget):
         return {name for name, plan in plans.items() if plan.gain}
-    allowed = round(memory_budget * sum(plan.wide_bytes for plan in plans.values()))
+    allowed = round(memory_budget * sum(plan.high_precision_bytes for plan in plans.values()))
     spare = allowed - sum(plan.fp8_bytes for plan in plans.values())
     chosen = set()
     for name, plan in sorted(plans.items(), key=lambda item: -item[1].gain):
-        if plan.gain and plan.wide_bytes <= spare:
+        if plan.gain and plan.high_precision_bytes <= spare:
             chosen.add(name)
-            spare -= plan.wide_bytes
+            spare -= plan.high_precision_bytes
     return chosen

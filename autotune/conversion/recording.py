@@ -4,18 +4,30 @@ from __future__ import annotations
 
 import os
 import tempfile
+import threading
 import warnings
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import torch
+from torch import Tensor, nn
+
 from autotune._errors import AutotuneError, AutotuneWarning, InputError
-from autotune.layers.tally import counting
+from autotune.layers.linear import Linear
 from autotune.models.traffic import check_row
 from autotune.models.traffic_writer import Calls, add_calls, writable_target
+from autotune_kernels.internals import has_values, set_global_hook
 
 _UNSEEN = "CUDA graph replays and code under torch.compile are not seen"
+
+# Compiled code is guarded on the keys of the global hooks. Torch's public function makes a new key each time,
+# which would recompile that code for every block, up to the limit. Torch's own keys are never negative.
+_HOOK_KEY = -448
+
+_lock = threading.Lock()
+_counters: dict[int, Counter[tuple[int, int, int]]] = {}
 
 
 @contextmanager
@@ -30,16 +42,44 @@ def record(path: str | os.PathLike[str]) -> Iterator[None]:
     _warn(f"autotune.record counts eager calls only: {_UNSEEN}")
     calls: Counter[tuple[int, int, int]] = Counter()
     try:
-        with counting(calls):
+        with _counting(calls):
             yield
     except BaseException as error:
-        # The block's own error is the one that its caller expects.
+        # A failure to write must not replace the block's own error, so it becomes a note on that.
         try:
             _write(target, calls)
         except (AutotuneError, AutotuneWarning) as failure:
             error.add_note(str(failure))
         raise
     _write(target, calls)
+
+
+@contextmanager
+def _counting(calls: Counter[tuple[int, int, int]]) -> Iterator[None]:
+    """Adds every thread's calls to `calls[n, k, m]`. The hook is installed only while some block counts."""
+    with _lock:
+        _counters[id(calls)] = calls
+        set_global_hook(_HOOK_KEY, _count)
+    try:
+        yield
+    finally:
+        with _lock:
+            del _counters[id(calls)]
+            if not _counters:
+                set_global_hook(_HOOK_KEY, None)
+
+
+def _count(module: nn.Module, args: object, y: object) -> None:
+    """M is taken from the output, which is a tensor even if the input was quantized or given by keyword."""
+    if torch.compiler.is_dynamo_compiling() or not isinstance(module, nn.Linear | Linear):
+        return
+    if not isinstance(y, Tensor) or not has_values(y):
+        return
+    n, k, size = int(module.out_features), int(module.in_features), int(y.numel())
+    if n and k and size >= n:
+        with _lock:
+            for calls in _counters.values():
+                calls[n, k, size // n] += 1
 
 
 def _write(target: Path, seen: Calls) -> None:
@@ -62,7 +102,7 @@ def _write(target: Path, seen: Calls) -> None:
 
 
 def _rescue(calls: Calls) -> str:
-    """A recording may have taken hours, so it gets a second place to go."""
+    """Saves the recording, which may have taken hours, in a temporary folder, and says where."""
     try:
         spare = Path(tempfile.mkdtemp(prefix="autotune-"), "traffic.json")
         add_calls(spare, calls)

@@ -13,9 +13,10 @@ from torch import Tensor, nn
 
 from autotune._errors import InputError
 from autotune.layers.linear import Linear
+from autotune_kernels.internals import has_hooks, tensors_of
 
 Paths = tuple[str, ...]
-"""Every name under which a model holds one layer. Nothing here keeps the layer, so a swap frees it."""
+"""Every name under which a model holds one layer. Names keep no layer alive, so replacing one frees it."""
 
 
 def check_model(model: object) -> None:
@@ -48,7 +49,7 @@ def swap(model: nn.Module, paths: Paths, layer: Linear) -> None:
 
 
 def is_hooked(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+    return has_hooks(module) or "forward" in vars(module)
 
 
 def why_fixed(model: nn.Module, paths: Paths) -> str | None:
@@ -67,21 +68,21 @@ def why_fixed(model: nn.Module, paths: Paths) -> str | None:
 
 
 def memory_of(tensor: Tensor) -> Hashable:
-    """Equal for tensors that are tied."""
+    """A key that is equal for tensors that are tied."""
     if tensor.is_meta or type(tensor) not in (Tensor, nn.Parameter) or not tensor.numel():
         return id(tensor)
     return tensor.device, tensor.data_ptr()
 
 
 def tied_layers(model: nn.Module) -> dict[str, str]:
-    """For each module whose weight has another holder, that holder's name for it."""
+    """Maps the path of each module whose weight is tied to the name of another tensor in the tie."""
     names = defaultdict(list)
     for path, module in model.named_modules():
-        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+        for name, tensor in tensors_of(module).items():
             if tensor is not None:
                 names[memory_of(tensor)].append(f"{path}.{name}".lstrip("."))
     return {
-        name.removesuffix(".weight"): group[name == group[0]]
+        name.removesuffix(".weight"): group[1] if name == group[0] else group[0]
         for group in names.values()
         for name in group
         if len(group) > 1 and name.endswith(".weight")
@@ -93,7 +94,7 @@ def _weight_reader(model: nn.Module, path: str) -> str | None:
     words = path.split(".")
     for depth in range(len(words)):
         holder: type = type(model.get_submodule(".".join(words[:depth])))
-        # An index into a list of modules is no attribute, so it does not show in a chain.
+        # Code reaches a ModuleList's child by indexing, so its index is in no chain of attributes.
         names = tuple(word for word in words[depth:] if not word.isdecimal())
         if names and any(chain[-len(names) :] == names for chain in _weight_chains(holder)):
             return holder.__name__
@@ -121,7 +122,7 @@ def _weight_chains(holder: type) -> frozenset[tuple[str, ...]]:
 
 
 def _forward_code(holder: type) -> Iterator[CodeType]:
-    """The code of `forward` and of every method and property that it names, in turn, base classes too."""
+    """The code of `forward` and, recursively, of the methods and properties it names, in any base class."""
     pending, seen = ["forward"], {"forward", "__init__"}
     bases = [base for base in holder.__mro__ if base is not nn.Module]
     while pending:

@@ -15,7 +15,7 @@ from autotune._choice import Choice
 from autotune._resolve.buckets import Bucket
 from autotune._sizes import memory_size
 from autotune.conversion import sites
-from autotune.conversion.plan import Cell, Plan
+from autotune.conversion.plan import Plan, RangeChoices
 from autotune.layers.linear import Linear
 from autotune.models.shape import join_names
 
@@ -36,11 +36,11 @@ class LayerSummary:
     weights: Weights | None
     reason: str
     error: float | None
-    _cells: Sequence[Cell] = field(default=(), repr=False)
+    _ranges: Sequence[RangeChoices] = field(default=(), repr=False)
     _invariant: bool = field(default=False, repr=False)
 
-    def _choice(self, cell: Cell) -> Choice:
-        return cell.fp8 if self.weights == "fp8" else cell.best
+    def _choice(self, span: RangeChoices) -> Choice:
+        return span.fp8 if self.weights == "fp8" else span.best
 
 
 @dataclass(frozen=True, repr=False)
@@ -58,7 +58,7 @@ class Summary:
         untuned = (
             (layer.n, layer.k)
             for layer in self.layers
-            if not layer._invariant and any(layer._choice(cell).source == "default" for cell in layer._cells)
+            if not layer._invariant and any(layer._choice(span).source == "default" for span in layer._ranges)
         )
         return tuple(dict.fromkeys(untuned))
 
@@ -88,21 +88,22 @@ def summarize(
         reason = _reason(weights, plans[path]) if path in plans else left[path]
         if errors is not None and error is None and path in plans:
             reason += "; no sample reached it"
-        cells = plans[path].cells if path in plans else ()
+        ranges = plans[path].ranges if path in plans else ()
         invariant = isinstance(layer, Linear) and layer._invariant
-        layers.append(LayerSummary(path, *sites.shape_of(layer), weights, reason, error, cells, invariant))
+        layers.append(LayerSummary(path, *sites.shape_of(layer), weights, reason, error, ranges, invariant))
 
     notes = [f"Fused SiLU and quantizer: {_names(group)}" for group in _by_pattern(fused)]
     others = [layer.name for layer in layers if not layer._invariant]
     if others and any(plan.invariant for plan in plans.values()):
         notes.append(f"Not invariant: {join_names(map(_names, _by_pattern(others)))}")
-    in_fp8 = {s.name: plans[s.name] for s in layers if s._cells and s.weights != "bf16"}
+    in_fp8 = {s.name: plans[s.name] for s in layers if s._ranges and s.weights != "bf16"}
     if in_fp8 := {path: plan for path, plan in in_fp8.items() if plan.has_fp8}:
-        wide = sum(plan.wide_bytes for plan in in_fp8.values())
+        in_bf16 = sum(plan.high_precision_bytes for plan in in_fp8.values())
         both = {layer.name for layer in layers if layer.weights == "both"}
-        used = sum(plan.fp8_bytes + plan.wide_bytes * (path in both) for path, plan in in_fp8.items())
+        used = sum(plan.fp8_bytes for plan in in_fp8.values())
+        used += sum(plan.high_precision_bytes for path, plan in in_fp8.items() if path in both)
         notes.append(
-            f"The FP8 layers take {memory_size(used)}, {used / wide:.0%} of their {memory_size(wide)} "
+            f"The FP8 layers take {memory_size(used)}, {used / in_bf16:.0%} of their {memory_size(in_bf16)} "
             f"in BF16; memory_budget is {memory_budget:.0%}."
         )
     return Summary(tuple(layers), bytes_before, model_bytes(model), tuple(notes))
@@ -114,7 +115,8 @@ def _weights(layer: Linear) -> Weights:
 
 def _reason(weights: Weights | None, plan: Plan) -> str:
     if not plan.has_fp8:
-        return plan.cells[0].fp8.reason + "; invariant, so a row at a time" * plan.invariant
+        reason = plan.ranges[0].fp8.reason
+        return f"{reason}; invariant, so a row at a time" if plan.invariant else reason
     if plan.invariant:
         return "invariant, so one kernel at every M"
     if weights == "fp8":
@@ -131,7 +133,7 @@ def _lines(summary: Summary) -> Iterator[str]:
     before, after = memory_size(summary.bytes_before), memory_size(summary.bytes_after)
     yield f"Model memory: {before} before, {after} after."
     yield from summary._notes
-    has_fp8 = any(cell.fp8.precision == "fp8" for layer in summary.layers for cell in layer._cells)
+    has_fp8 = any(span.fp8.precision == "fp8" for layer in summary.layers for span in layer._ranges)
     if has_fp8 and (shapes := ", ".join(f"{n}x{k}" for n, k in summary.untuned)):
         yield f"Untuned at some M: {shapes}. Tune them, and then build the layers again."
     alike = defaultdict(list)
@@ -143,41 +145,43 @@ def _lines(summary: Summary) -> Iterator[str]:
         yield f"{_names([layer.name for layer in group])}  {n}x{k}  {weights or 'left alone'}: {reason}"
         if measured := [(layer.error, layer.name) for layer in group if layer.error is not None]:
             (least, _), (most, worst) = min(measured), max(measured)
-            yield f"  error: {least:.2%}" + f" to {most:.2%}, worst in {worst}" * (len(measured) > 1)
+            spread = f" to {most:.2%}, worst in {worst}" if len(measured) > 1 else ""
+            yield f"  error: {least:.2%}{spread}"
         yield from details
 
 
 def _details(layer: LayerSummary) -> Iterator[str]:
-    if not any(cell.fp8.precision == "fp8" for cell in layer._cells):
+    if not any(span.fp8.precision == "fp8" for span in layer._ranges):
         return
-    for mode, found in groupby(layer._cells, lambda cell: cell.mode):
-        cells = list(found)
+    for mode, found in groupby(layer._ranges, lambda span: span.mode):
+        ranges = list(found)
         stretches = []
-        for why, stretch in groupby(cells, lambda cell: _why(layer._choice(cell))):
-            runs = groupby(stretch, lambda cell: layer._choice(cell).kernel)
-            stretches.append(", ".join(f"{kernel} at M={_span(run)}" for kernel, run in runs) + f" ({why})")
+        for why, stretch in groupby(ranges, lambda span: _why(layer._choice(span))):
+            runs = groupby(stretch, lambda span: layer._choice(span).kernel)
+            stretches.append(", ".join(f"{kernel} at M={_extent(run)}" for kernel, run in runs) + f" ({why})")
         yield f"  {mode}: {'; '.join(stretches)}"
-        losses = [list(run) for loses, run in groupby(cells, lambda cell: cell.loss_us > 0) if loses]
+        losses = [list(run) for loses, run in groupby(ranges, lambda span: span.loss_us > 0) if loses]
         if layer.weights == "fp8" and losses:
-            yield f"    slower than BF16 at {', '.join(f'M={_span(run)} ({_loss(run)})' for run in losses)}"
+            yield f"    slower than BF16 at {', '.join(f'M={_extent(run)} ({_loss(run)})' for run in losses)}"
 
 
 def _why(choice: Choice) -> str:
-    return (choice.reason or choice.source) + ", stale" * choice.stale
+    why = choice.reason or choice.source
+    return f"{why}, stale" if choice.stale else why
 
 
-def _loss(cells: Iterable[Cell]) -> str:
-    ratios = [c.fp8.time_us / c.best.time_us for c in cells if c.fp8.time_us and c.best.time_us]
+def _loss(ranges: Iterable[RangeChoices]) -> str:
+    ratios = [c.fp8.time_us / c.best.time_us for c in ranges if c.fp8.time_us and c.best.time_us]
     return f"by up to {max(ratios) - 1:.0%}" if ratios else "expected, not timed"
 
 
-def _span(cells: Iterable[Cell]) -> str:
-    buckets = [cell.bucket for cell in cells]
+def _extent(ranges: Iterable[RangeChoices]) -> str:
+    buckets = [span.bucket for span in ranges]
     return str(Bucket(buckets[0].m_min, buckets[-1].m_max))
 
 
 def _pattern(name: str) -> tuple[str, str]:
-    """What stands before and after the first index in a name."""
+    """The text before and after the first index in a name: "layers." and ".mlp" for "layers.3.mlp"."""
     found = re.search(r"(?<![^.])\d+(?![^.])", name)
     return (name[: found.start()], name[found.end() :]) if found else (name, "#")
 

@@ -1,1 +1,1 @@
-"""Torch modules that run the choices. Private: use `autotune.Linear`."""
+"""Torch modules over `autotune.runtime`. Private: use `autotune.Linear`."""

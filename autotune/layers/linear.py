@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any, Literal, Self
 
 import torch
@@ -10,14 +11,12 @@ from torch import Tensor, nn
 from autotune._choice import Choice
 from autotune._errors import InputError
 from autotune._resolve.dispatch_table import make_problem
-from autotune.layers.dispatch import Dispatch
-from autotune.layers.invariance import linear_by_rows
 from autotune.layers.quantized_input import QuantizedInput
-from autotune.layers.runner import Runner
-from autotune.layers.torch_op import linear_op
 from autotune.layers.weight_copies import WeightCopies
-from autotune.layers.wide import wide_linear
+from autotune.runtime import linear as runtime
+from autotune.runtime.runner import Runner
 from autotune_kernels.internals import is_current
+from autotune_kernels.reference import Quantized
 
 
 class Linear(WeightCopies):
@@ -41,7 +40,7 @@ class Linear(WeightCopies):
         """A layer with `linear`'s weight and bias, and the choices now known for its device.
 
         With `fallback=False` it runs FP8 even where BF16 is faster, and keeps no 16-bit weight. It uses the
-        graph verdict during a CUDA graph capture and the eager one otherwise, unless `mode` fixes it.
+        graph-mode choice during a CUDA graph capture and the eager one otherwise, unless `mode` fixes it.
         An `invariant` layer runs one untuned kernel everywhere, so that a row's bits depend on no other row.
         An `input_scale` makes tensorwise static: activations are divided by it, and saturate at 448.
         """
@@ -49,9 +48,11 @@ class Linear(WeightCopies):
             raise InputError(f"from_linear takes a torch.nn.Linear, not {type(linear).__name__}")
         n, k = linear.weight.shape
         problem = make_problem(n, k, recipe, precise, input_scale is not None)
-        where = linear.weight.device
-        layer = cls._without_weight(problem, mode, fallback, bool(invariant), linear.bias, input_scale, where)
-        layer._adopt(linear.weight)
+        device = linear.weight.device
+        layer = cls._without_weight(
+            problem, mode, fallback, bool(invariant), linear.bias, input_scale, device
+        )
+        layer._set_weight(linear.weight)
         return layer
 
     def forward(self, x: Tensor | QuantizedInput, choice: Choice | None = None) -> Tensor:
@@ -63,66 +64,89 @@ class Linear(WeightCopies):
         if isinstance(x, QuantizedInput):
             return self._forward_quantized(x, choice)
         shape, k = x.shape, self.in_features
-        if x.dtype is not self._dtype or x.device != self._where or not shape or shape[-1] != k:
-            x = self._admit(x)
+        if x.dtype is not self._dtype or x.device != self._device or not shape or shape[-1] != k:
+            x = self._validate_input(x)
         m = x.numel() // k
         if m == 0:
             return x.new_empty((*shape[:-1], self.out_features))
-        runner = self._choose(self._dispatch, m, x, choice)
+        if choice is None:
+            runner, unready = self._dispatch.best.select(m, False)
+            if unready is not None:
+                self._run_fp8(unready, x)
+        else:
+            runner = self._dispatch.given(choice)
         if runner is None:
-            in_16_bits = linear_by_rows if self._invariant else wide_linear
-            return in_16_bits(x, self._wide_weight(), self._parameters["bias"])
+            weight, bias = self._high_precision_weight(), self._parameters["bias"]
+            return runtime.high_precision_linear(x, weight, bias, self._invariant)
         if x.requires_grad and torch.is_grad_enabled():
             return _StraightThrough.apply(x, self, runner)  # type: ignore[no-any-return, no-untyped-call]
         return self._run_fp8(runner, x)
 
-    def _forward_traced(self, x: Tensor | QuantizedInput, choice: Choice | None) -> Tensor:
-        if isinstance(x, QuantizedInput) or choice is not None:
-            return torch.compiler.disable(self.forward)(x, choice)  # type: ignore[no-any-return]
-        if x.dtype is not self._dtype or x.device != self._where or x.shape[-1] != self.in_features:
-            x = self._admit(x)
-        if not self._dispatch.uses_fp8:
-            in_16_bits = linear_by_rows if self._invariant else wide_linear
-            return in_16_bits(x, self._wide_weight(), self.bias)
-        fp8 = self.weight_fp8, self.weight_scale, self.input_scale
-        return linear_op(x, self.weight, *fp8, self.bias, self._dispatch.name)  # type: ignore[no-any-return]
-
     def _forward_quantized(self, x: QuantizedInput, choice: Choice | None) -> Tensor:
-        if x._scaling != self._problem.scaling:
-            kind = f"recipe={self._problem.recipe!r}" + ", scale=layer.input_scale" * self._problem.static
-            raise InputError(f"this layer takes input quantized with {kind}, not {x!r}")
-        m = len(x._rows.values)
-        fits = (x.dtype, x.device, x.shape[-1]) == (self._dtype, self._where, self.in_features)
-        # The quantizing is already paid for, so FP8 is taken even where it lost to BF16.
-        if m and fits and self._buffers["weight_fp8"] is not None:
-            runner = self._choose(self._dispatch.fp8_only, m, x, choice)
+        if self._takes_quantized(x) and (m := x._padded.numel() // self._problem.padded_k):
+            dispatch = self._dispatch
+            runner, unready = (
+                dispatch.fp8.select(m, True) if choice is None else (dispatch.given(choice), None)
+            )
+            operands = Quantized(x._padded, x._scales), self._fp8_weight(), self._parameters["bias"]
+            if unready is not None:
+                runtime.run_on(self._device, unready.quantized, *operands)
             if runner is not None:
-                return self._run_fp8(runner, x)
+                return runtime.run_on(self._device, runner.quantized, *operands)
         return self.forward(x.dequantize(), choice)
 
-    def _choose(
-        self, dispatch: Dispatch, m: int, x: Tensor | QuantizedInput, choice: Choice | None
-    ) -> Runner | None:
+    def _forward_traced(self, x: Tensor | QuantizedInput, choice: Choice | None) -> Tensor:
         if choice is not None:
-            return dispatch.given(choice)
-        runner, unprepared = dispatch.now(m, isinstance(x, QuantizedInput))
-        if unprepared is not None:
-            self._run_fp8(unprepared, x)
-        return runner
-
-    def _run_fp8(self, runner: Runner, x: Tensor | QuantizedInput) -> Tensor:
-        if not is_current(self._where):
-            with torch.cuda.device(self._where):
-                return self._run_fp8(runner, x)
+            return torch.compiler.disable(self.forward)(x, choice)  # type: ignore[no-any-return]
         if isinstance(x, QuantizedInput):
-            return runner.on_rows(x._rows, self._fp8_weight(), self._parameters["bias"], x.shape)
-        return runner(x, self._fp8_weight(), self._parameters["bias"])
+            if self._takes_quantized(x):
+                return runtime.quantized_linear(x._padded, x._scales, *self._runtime_arguments())
+            x = x.dequantize()
+        if x.dtype is not self._dtype or x.device != self._device or x.shape[-1] != self.in_features:
+            x = self._validate_input(x)
+        if self._dispatch.uses_fp8:
+            return runtime.linear(x, *self._runtime_arguments())
+        return runtime.high_precision_linear(x, self._high_precision_weight(), self.bias, self._invariant)
 
-    def _admit(self, x: Tensor) -> Tensor:
+    def _runtime_arguments(self) -> tuple[Any, ...]:
+        """The layer as the functions of `autotune.runtime.linear` take it."""
+        fp8 = self.weight_fp8, self.weight_scale, self.input_scale
+        return self._dispatch.handle, *fp8, self.bias, self.weight
+
+    def _run_fp8(self, runner: Runner, x: Tensor) -> Tensor:
+        if is_current(self._device):  # `run_on` does this too, but one more call shows in the host's time
+            return runner(x, self._fp8_weight(), self._parameters["bias"])
+        return runtime.run_on(self._device, runner, x, self._fp8_weight(), self._parameters["bias"])
+
+    def _run_silu_mul(self, runner: Runner, gate: Tensor, up: Tensor) -> Tensor:
+        self._follow_weight()
+        bias = self._parameters["bias"]
+        if is_current(self._device):
+            return runner.silu_mul(gate, up, self._fp8_weight(), bias)
+        return runtime.run_on(self._device, runner.silu_mul, gate, up, self._fp8_weight(), bias)
+
+    def _warm_up(self, inputs: Collection[str] = ("plain",)) -> None:
+        """Compiles the kernels for these kinds of input, which are those of the runtime's `warm_up`."""
+        if self._dispatch.uses_fp8:
+            runtime.compile_kernels(self._dispatch, self._fp8_weight(), self.bias, inputs)
+
+    def _takes_quantized(self, x: QuantizedInput) -> bool:
+        """Whether an FP8 kernel can take `x` as it is. If not, the caller dequantizes it."""
+        problem = self._problem
+        if x._scaling != problem.scaling:
+            scale = ", scale=layer.input_scale" if problem.static else ""
+            raise InputError(
+                f"this layer takes input quantized with recipe={problem.recipe!r}{scale}, not {x!r}"
+            )
+        fits = x.dtype is self._dtype and x.device == self._device and x._k == self.in_features
+        return fits and self._buffers["weight_fp8"] is not None
+
+    def _validate_input(self, x: Tensor) -> Tensor:
+        """Raises for an input that does not fit, unless autocast allows a cast to the layer's dtype."""
         if x.shape[-1:] != (self.in_features,):
             raise InputError(f"this layer takes [..., {self.in_features}], not {list(x.shape)}")
-        if x.device != self._where:
-            raise InputError(f"this layer is on {self._where}, and its input is on {x.device}")
+        if x.device != self._device:
+            raise InputError(f"this layer is on {self._device}, and its input is on {x.device}")
         if not torch.is_autocast_enabled(x.device.type):
             raise InputError(f"this layer takes {self._dtype}, not {x.dtype}")
         return x.to(self._dtype)
@@ -134,8 +158,9 @@ class _StraightThrough(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, layer: Linear, runner: Runner) -> Tensor:
         ctx.layer = layer
-        return layer._run_fp8(runner, x).detach()  # a view made here could not be changed in place later
+        # Autograd forbids in-place changes to a view that a custom function returns.
+        return layer._run_fp8(runner, x).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return grad @ ctx.layer._wide_weight(), None, None
+        return grad @ ctx.layer._high_precision_weight(), None, None

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
-
 import torch
 from torch import Tensor
 
-from autotune._errors import InputError
+from autotune.runtime.linear import dequantized
+from autotune_kernels.internals import register_container
 from autotune_kernels.problem import Scaling
-from autotune_kernels.reference import Quantized, dequantize_input
+from autotune_kernels.reference import Quantized
 
 
 class QuantizedInput:
@@ -18,43 +17,42 @@ class QuantizedInput:
     `shape` and `dtype` are those of the 16-bit tensor that it stands for.
     """
 
-    __slots__ = ("_rows", "_scaling", "dtype", "shape")
+    __slots__ = ("_dtype", "_k", "_padded", "_scales", "_scaling")
 
-    def __init__(self, rows: Quantized, scaling: Scaling, like: Tensor) -> None:
-        self._rows, self._scaling = rows, scaling
-        self.shape, self.dtype = like.shape, like.dtype
+    def __init__(self, padded: Tensor, scales: Tensor, k: int, dtype: str, scaling: Scaling) -> None:
+        """`padded` and `scales` are laid out as the kernels take them: see `autotune.runtime.producers`."""
+        self._padded, self._scales, self._k, self._dtype, self._scaling = padded, scales, k, dtype, scaling
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((*self._padded.shape[:-1], self._k))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self._dtype == "bfloat16" else torch.float16
 
     @property
     def device(self) -> torch.device:
-        return self._rows.values.device
+        return self._padded.device
 
     @property
     def values(self) -> Tensor:
         """E4M3 `[..., K]`."""
-        return self._rows.values[:, : self.shape[-1]].reshape(self.shape)
+        return self._padded[..., : self._k]
 
     @property
     def scale(self) -> Tensor:
         """FP32 `[..., 1]`, or `[..., ceil(K / 128)]` for blockwise."""
-        scale: Tensor = torch.atleast_2d(self._rows.scale)
-        return scale.t().reshape(*self.shape[:-1], len(scale))
+        scale: Tensor = torch.atleast_2d(self._scales)
+        return scale.t().reshape(*self._padded.shape[:-1], scale.shape[0])
 
     def dequantize(self) -> Tensor:
-        return dequantize_input(self._rows, self.shape[-1]).to(self.dtype).reshape(self.shape)
+        return dequantized(Quantized(self._padded, self._scales), self._k, self.dtype)
 
     def __repr__(self) -> str:
         return f"QuantizedInput(shape={list(self.shape)}, dtype={self.dtype}, scaling={self._scaling})"
 
 
-def static_scale(scale: float | Tensor, device: torch.device) -> Tensor:
-    """`scale` as FP32 `[1]` on `device`. One already there is not read, which would synchronize."""
-    if isinstance(scale, Tensor):
-        if scale.numel() != 1:
-            raise InputError(f"a static scale is one number, not {list(scale.shape)}")
-        if scale.device == device and device.type != "cpu":
-            ready = scale.detach().float().reshape(1)
-            return ready.clone() if ready.data_ptr() % 16 else ready
-    value = float(scale)
-    if not 0 < value < math.inf:
-        raise InputError(f"a static scale must be positive and finite, not {value}")
-    return torch.full((1,), value, dtype=torch.float32, device=device)
+register_container(
+    QuantizedInput, "autotune.ops.QuantizedInput", ("_padded", "_scales"), ("_k", "_dtype", "_scaling")
+)

@@ -4,28 +4,22 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
-from dataclasses import replace
-from typing import Any, Literal, Self
-from weakref import WeakValueDictionary
+from contextlib import suppress
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from autotune._errors import AutotuneError, AutotuneWarning, InputError
 from autotune._resolve.dispatch_table import make_problem
-from autotune.layers.dispatch import Dispatch
-from autotune.layers.quantized_input import static_scale
-from autotune.layers.weight_watch import WeightWatch, watchable
+from autotune.layers.dispatch import upgrade
+from autotune.runtime.dispatch import Dispatch
+from autotune.runtime.handle import DTYPES, Handle, parse_handle, with_dtype
+from autotune.runtime.linear import call_before_use
+from autotune.runtime.producers import static_scale
+from autotune_kernels.internals import write_count
 from autotune_kernels.problem import Problem
 from autotune_kernels.reference import FP8, Weight, dequantize_weight, quantize_weight
-
-DTYPES: dict[torch.dtype, Literal["bfloat16", "float16"]] = {
-    torch.bfloat16: "bfloat16",
-    torch.float16: "float16",
-}
-
-WATCHED: WeakValueDictionary[int, WeightCopies] = WeakValueDictionary()
-"""The layers with both copies, by the `id` of their FP8 values: a compiled graph hands on only tensors."""
 
 
 class WeightCopies(nn.Module):
@@ -42,7 +36,10 @@ class WeightCopies(nn.Module):
     _mode: str | None
     _fallback: bool
     _invariant: bool
-    _watch: WeightWatch | None = None  # on `weight`, while there are both copies
+    _dispatch: Dispatch
+    _dtype: torch.dtype
+    _device: torch.device
+    _watch: _WriteWatch | None = None  # on `weight`, while the layer has both copies
 
     @classmethod
     def _from_copies(
@@ -51,17 +48,19 @@ class WeightCopies(nn.Module):
         mode: str | None,
         invariant: bool,
         fp8: Weight,
-        wide: Tensor | None,
+        high_precision: Tensor | None,
         bias: Tensor | None,
     ) -> Self:
-        """A layer that holds these very tensors. With no 16-bit `wide` weight, it runs FP8 at every M."""
-        where = fp8.values.device
+        """A layer that holds these very tensors. With no 16-bit weight, it runs FP8 at every M."""
+        device = fp8.values.device
         plain = make_problem(problem.n, problem.k, problem.recipe, problem.precise, problem.static)
-        layer = cls._without_weight(plain, mode, wide is not None, invariant, bias, fp8.input_scale, where)
-        layer._bind(getattr(torch, problem.dtype), where, layer._fallback)
-        layer._parameters["weight"] = None if wide is None else _frozen(wide)
+        layer = cls._without_weight(
+            plain, mode, high_precision is not None, invariant, bias, fp8.input_scale, device
+        )
+        layer._bind(getattr(torch, problem.dtype), device, layer._fallback)
+        layer._parameters["weight"] = None if high_precision is None else _frozen(high_precision)
         layer.weight_fp8, layer.weight_scale = fp8.values, fp8.scale
-        layer._settle()
+        layer._finish_update()
         return layer
 
     @classmethod
@@ -73,7 +72,7 @@ class WeightCopies(nn.Module):
         invariant: bool,
         bias: Tensor | None,
         input_scale: float | Tensor | None,
-        where: torch.device,
+        device: torch.device,
     ) -> Self:
         layer = cls()
         layer.out_features, layer.in_features = problem.n, problem.k
@@ -81,12 +80,12 @@ class WeightCopies(nn.Module):
         layer.register_buffer("weight_fp8", None)
         layer.register_buffer("weight_scale", None)
         if input_scale is not None:
-            input_scale = static_scale(input_scale, torch.device("cpu")).to(where)
+            input_scale = static_scale(input_scale, torch.device("cpu")).to(device)
         layer.register_buffer("input_scale", input_scale)
         layer.register_parameter("bias", None if bias is None else _frozen(bias.clone()))
         return layer
 
-    def _wide_weight(self) -> Tensor:
+    def _high_precision_weight(self) -> Tensor:
         weight = self._parameters["weight"]
         return (
             dequantize_weight(self._fp8_weight(), self.in_features).to(self._dtype)
@@ -101,17 +100,17 @@ class WeightCopies(nn.Module):
                 raise AutotuneError(
                     "this layer has no FP8 weight yet: run the FP8 choice once before capturing"
                 )
-            values, scale, _ = quantize_weight(self._wide_weight(), self._problem.recipe)
+            values, scale, _ = quantize_weight(self._high_precision_weight(), self._problem.recipe)
             self.weight_fp8, self.weight_scale = values, scale
-            self._settle()
+            self._finish_update()
         return Weight(values, scale, self._buffers["input_scale"])
 
     def _follow_weight(self) -> None:
-        """Renews the FP8 copy if the 16-bit one was written to: in place, for the sake of captured graphs."""
+        """Requantizes if the 16-bit weight was written to. It does so in place, so captured graphs see it."""
         weight = self._parameters["weight"]
         if self._watch is None or not self._watch.differs(weight):
             return
-        wanted = self._dtype, self._where, (self.out_features, self.in_features)
+        wanted = self._dtype, self._device, (self.out_features, self.in_features)
         if weight is None or (weight.dtype, weight.device, weight.shape) != wanted:
             raise AutotuneError(
                 "this layer's weight has changed its type, device or shape behind its back: "
@@ -124,24 +123,24 @@ class WeightCopies(nn.Module):
             fresh = quantize_weight(weight, self._problem.recipe)
             values.copy_(fresh.values)
             scale.copy_(fresh.scale)
-        self._settle()
+        self._finish_update()
 
     def _is_capturing(self) -> bool:
-        return self._where.type == "cuda" and torch.cuda.is_current_stream_capturing()
+        return self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
-    def _settle(self) -> None:
-        """Ends every change to the copies, which agree from here on."""
+    def _finish_update(self) -> None:
+        """Must follow every change to the copies. It takes them to agree, and watches for the next write."""
         weight, values = self._parameters["weight"], self._buffers["weight_fp8"]
         self._watch = None
         if weight is not None and values is not None:
-            self._parameters["weight"] = weight = watchable(weight)
-            self._watch = WeightWatch(weight)
-            WATCHED[id(values)] = self
-        # A dependent launch reads the weight before the kernels ahead of it have finished.
-        if self._where.type == "cuda":
-            torch.cuda.current_stream(self._where).synchronize()
+            self._parameters["weight"] = weight = _watchable(weight)
+            self._watch = _WriteWatch(weight)
+            call_before_use(values, self._follow_weight)
+        # A dependent launch may read the weight before earlier kernels, which write it, have finished.
+        if self._device.type == "cuda":
+            torch.cuda.current_stream(self._device).synchronize()
 
-    def _adopt(self, weight: Tensor) -> None:
+    def _set_weight(self, weight: Tensor) -> None:
         """Takes a new 16-bit weight, and keeps the copies of it that the choices use."""
         if not isinstance(weight, Tensor):
             raise InputError(f"the weight must be a tensor, not {type(weight).__name__}")
@@ -151,10 +150,10 @@ class WeightCopies(nn.Module):
             )
         self._bind(weight.dtype, weight.device, self._fallback)
         # The kernels would read a bias of another type, or on another device, as if it were right.
-        if self.bias is not None and (self.bias.dtype, self.bias.device) != (self._dtype, self._where):
-            self._parameters["bias"] = _frozen(self.bias.to(self._where, self._dtype))
+        if self.bias is not None and (self.bias.dtype, self.bias.device) != (self._dtype, self._device):
+            self._parameters["bias"] = _frozen(self.bias.to(self._device, self._dtype))
         if self.input_scale is not None:
-            self._buffers["input_scale"] = self.input_scale.to(self._where)
+            self._buffers["input_scale"] = self.input_scale.to(self._device)
         self._parameters["weight"] = _frozen(weight)
         self.weight_fp8 = self.weight_scale = None
         self._keep_used_copies()
@@ -164,43 +163,44 @@ class WeightCopies(nn.Module):
             self._fp8_weight()
         if not self._dispatch.uses_bf16:
             self._parameters["weight"] = None
-        self._settle()
+        self._finish_update()
 
-    def _bind(self, dtype: torch.dtype, where: torch.device, fallback: bool) -> None:
-        if dtype not in DTYPES:
-            raise InputError(f"autotune.Linear works in bfloat16 or float16, not {dtype}")
-        problem = replace(self._problem, dtype=DTYPES[dtype], bias=self.bias is not None)
-        self._dispatch = Dispatch(problem, where, self._mode, fallback, self._invariant)
-        if self._invariant and self._dispatch.uses_bf16 and where.type == "cuda":
+    def _bind(self, dtype: torch.dtype, device: torch.device, fallback: bool) -> None:
+        """Looks up the layer's choices for this dtype and device."""
+        handle = Handle(with_dtype(self._problem, dtype), self._mode, self._invariant)
+        self._dispatch = Dispatch(handle, device, self.bias is not None, fallback)
+        if self._invariant and self._dispatch.uses_bf16 and device.type == "cuda":
             message = "no FP8 kernel runs here, so an invariant layer runs a row at a time, which is slow"
             warnings.warn(message, AutotuneWarning, stacklevel=1)
-        self._dtype, self._where = dtype, where
+        self._dtype, self._device = dtype, device
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
-            self._adopt(value)
+            self._set_weight(value)
         elif name == "bias":
             if value is not None and value.shape != (self.out_features,):
                 raise InputError(f"the bias must be [{self.out_features}], not {list(value.shape)}")
-            bias = None if value is None else _frozen(value.to(self._where, self._dtype, copy=True))
+            bias = None if value is None else _frozen(value.to(self._device, self._dtype, copy=True))
             self._parameters["bias"] = bias
-            self._bind(self._dtype, self._where, self._fallback and self.weight is not None)
+            self._bind(self._dtype, self._device, self._fallback and self.weight is not None)
+            if self._dispatch.uses_fp8:
+                self._fp8_weight()  # the choices may be new, and a traced call cannot make this copy
         elif name == "input_scale":
-            # Kernels are handed its bare address, so nothing later would notice another type or device.
+            # Kernels get only its address, so a wrong dtype or device has to be corrected here.
             if (value is None) != (self.input_scale is None):
                 raise InputError(
                     "a layer is static or not from when it is built: see from_linear's input_scale"
                 )
-            self._buffers[name] = None if value is None else static_scale(value, self._where)
+            self._buffers[name] = None if value is None else static_scale(value, self._device)
         else:
             super().__setattr__(name, value)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self._follow_weight()
-        target = fn(torch.empty(0, dtype=self._dtype, device=self._where))
-        if (target.dtype, target.device) != (self._dtype, self._where):
+        target = fn(torch.empty(0, dtype=self._dtype, device=self._device))
+        if (target.dtype, target.device) != (self._dtype, self._device):
             self._bind(target.dtype, target.device, self._fallback and self.weight is not None)
-        # As integers, the FP8 values and their scales move with the layer but escape `.half()` and the like.
+        # Viewed as integers, the FP8 values and scales are moved but not cast by `.half()` and the like.
         self._view_buffers(torch.uint8, torch.int32)
         try:
             super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
@@ -218,17 +218,27 @@ class WeightCopies(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         self._follow_weight()
-        # `pickle` cannot read an FP8 tensor back, so the values travel as bytes.
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
         state.pop("_watch", None)
+        state["_handle"] = state.pop("_dispatch").handle
+        # `pickle` cannot read an FP8 tensor back, so the values are stored as bytes.
         if self.weight_fp8 is not None:
             state["_buffers"] = self._buffers | {"weight_fp8": self.weight_fp8.view(torch.uint8)}
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_handle" not in state:
+            upgrade(state)
+        handle = state.pop("_handle")
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._view_buffers(FP8, torch.float32)
-        self._settle()
+        # `torch.load` may have mapped the tensors to another device, or run on another kind of GPU.
+        self._device = next(t.device for t in (self.weight, self.weight_fp8) if t is not None)
+        fallback = self._fallback and self.weight is not None
+        self._dispatch = Dispatch(parse_handle(handle), self._device, self.bias is not None, fallback)
+        if self._dispatch.uses_fp8:
+            self._fp8_weight()
+        self._finish_update()
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         self._follow_weight()
@@ -236,13 +246,13 @@ class WeightCopies(nn.Module):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         self._follow_weight()  # the state may hold nothing for this layer
-        # A 16-bit weight, as `nn.Linear` saves it, gives both copies. They are written in place, for the
-        # sake of graphs that were captured before.
+        # A 16-bit weight, as `nn.Linear` saves it, gives both copies. They are written in place, so that
+        # graphs which were captured before see them.
         weight = state_dict.get(prefix + "weight")
         if weight is not None and weight.shape == (self.out_features, self.in_features):
             saved = state_dict.pop(prefix + "weight_fp8", None), state_dict.pop(prefix + "weight_scale", None)
             if self.weight_fp8 is not None:
-                values, scale, _ = self._fp8_copy_of(weight.detach().to(self._where), *saved)
+                values, scale, _ = self._fp8_copy_of(weight.detach().to(self._device), *saved)
                 state_dict[prefix + "weight_fp8"], state_dict[prefix + "weight_scale"] = values, scale
             if self.weight is None:
                 del state_dict[prefix + "weight"]
@@ -251,24 +261,57 @@ class WeightCopies(nn.Module):
                 f"{prefix}weight is missing: an FP8-only state needs a layer with fallback=False"
             )
         super()._load_from_state_dict(state_dict, prefix, *args)
-        self._settle()
+        self._finish_update()
 
     def _fp8_copy_of(self, weight: Tensor, values: Tensor | None, scale: Tensor | None) -> Weight:
-        """The saved copy if `weight` was dequantized from it, so that a checkpoint's own scales survive."""
+        """Quantizes `weight`, unless it is the given FP8 copy dequantized: a checkpoint keeps its scales."""
         own = self._fp8_weight()
         if values is not None and scale is not None:
-            saved = Weight(values.to(self._where), scale.to(self._where))
+            saved = Weight(values.to(self._device), scale.to(self._device))
             fits = (values.shape, scale.shape) == (own.values.shape, own.scale.shape)
             if fits and torch.equal(dequantize_weight(saved, self.in_features).to(weight.dtype), weight):
                 return saved
         return quantize_weight(weight, self._problem.recipe)
 
     def extra_repr(self) -> str:
-        copies = ["fp8"] * (self.weight_fp8 is not None) + [DTYPES[self._dtype]] * (self.weight is not None)
+        held = {"fp8": self.weight_fp8, DTYPES[self._dtype]: self.weight}
+        copies = "+".join(name for name, weight in held.items() if weight is not None)
+        invariant = ", invariant=True" if self._invariant else ""
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, "
-            f"bias={self.bias is not None}, recipe={self._problem.recipe}, weights={'+'.join(copies)}"
-        ) + ", invariant=True" * self._invariant
+            f"bias={self.bias is not None}, recipe={self._problem.recipe}, weights={copies}{invariant}"
+        )
+
+
+class _WriteWatch:
+    """Notices a write to a weight without reading its values.
+
+    Torch's version counter shows a write in place, and the address shows `weight.data = other`.
+    """
+
+    __slots__ = ("_address", "_memory", "_weight", "_writes")
+
+    def __init__(self, weight: Tensor) -> None:
+        self._weight, self._writes, self._address = weight, write_count(weight), weight.data_ptr()
+        self._memory = weight.untyped_storage()  # kept, so that a later weight cannot get the same address
+
+    def differs(self, weight: Tensor | None) -> bool:
+        return (
+            weight is not self._weight
+            or write_count(weight) != self._writes
+            or weight.data_ptr() != self._address
+        )
+
+
+def _watchable(weight: nn.Parameter) -> nn.Parameter:
+    """A tensor made in inference mode counts no writes, so this gives an ordinary one on its memory."""
+    with suppress(RuntimeError):  # it has no counter
+        if write_count(weight) >= 0 and not weight.is_inference():
+            return weight
+    with torch.inference_mode(False):
+        alias = torch.empty(0, dtype=weight.dtype, device=weight.device)
+        alias.set_(weight.untyped_storage(), weight.storage_offset(), weight.shape, weight.stride())
+        return nn.Parameter(alias, requires_grad=False)
 
 
 def _frozen(tensor: Tensor) -> nn.Parameter:

@@ -1,21 +1,42 @@
-"""One launch with everything bound but its addresses. The private calls of torch and Triton are all here."""
+"""Every use of a private part of torch or Triton, so that a new release of either is checked in one file.
+
+It imports without Triton, which only the functions that need it load.
+"""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+import random
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import is_fake
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
+from torch.utils._pytree import GetAttrKey, register_pytree_node
 
-_MOST_DESCRIPTORS = 256
+from autotune_kernels.device import Device
+
+# Torch: tensors, devices and streams
+
+
+write_count: Callable[[Tensor], int] = attrgetter("_version")
+"""How often a tensor was written in place. It raises RuntimeError for one made in inference mode."""
+
+
+def has_values(tensor: Tensor) -> bool:
+    """False for the meta and fake tensors that tracers and shape checks run a model on."""
+    return not (tensor.is_meta or is_fake(tensor))
 
 
 def is_current(device: torch.device) -> bool:
-    """For the device of a tensor. Only a GPU has an index, and `type` builds a string on every read."""
+    """Whether kernels can be launched on a tensor's device without switching to it."""
+    # Only a GPU has an index. Testing `device.type` instead would build a string on every call.
     return (index := device.index) is None or index == torch._C._cuda_getDevice()
 
 
@@ -24,25 +45,127 @@ def raw_stream(index: int) -> int:
 
 
 def new_empty(device: torch.device) -> Callable[[Any, Any, torch.dtype], Tensor]:
-    """Takes sizes, strides and a type. Inductor's own allocator costs half of what `torch.empty` does."""
+    """An allocator that takes sizes, strides and a dtype. Inductor's takes half the time of `torch.empty`."""
     inductors = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}", None)
     return inductors or (lambda *form: torch.empty_strided(*form[:2], dtype=form[2], device=device))
 
 
+def register_container(kind: type, name: str, tensors: Sequence[str], constants: Sequence[str]) -> None:
+    """Lets an exported program take and return `kind(*tensors, *constants)`, given those attributes' names.
+
+    A saved program stores `name`, and the constants as JSON.
+    """
+
+    def flatten(value: object) -> tuple[list[Any], tuple[Any, ...]]:
+        return [getattr(value, key) for key in tensors], tuple(getattr(value, key) for key in constants)
+
+    def flatten_with_keys(value: object) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+        children, context = flatten(value)
+        return list(zip(map(GetAttrKey, tensors), children, strict=True)), context
+
+    register_pytree_node(
+        kind,
+        flatten,
+        lambda children, context: kind(*children, *context),
+        serialized_type_name=name,
+        to_dumpable_context=list,
+        from_dumpable_context=tuple,
+        flatten_with_keys_fn=flatten_with_keys,
+    )
+
+
+# Torch: modules
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def has_global_hooks() -> bool:
+    """Whether some hook is registered for the calls of all modules."""
+    return bool(_global_forward_hooks or _global_forward_pre_hooks)
+
+
+def set_global_hook(key: int, hook: Callable[..., None] | None) -> None:
+    """Like `register_module_forward_hook`, but under a key of the caller's. None removes the hook."""
+    if hook is None:
+        _global_forward_hooks.pop(key, None)
+    else:
+        _global_forward_hooks[key] = hook
+
+
+def children_of(module: nn.Module) -> dict[str, Any]:
+    """The module's own dict of children, which reflects later replacements."""
+    return module._modules
+
+
+def tensors_of(module: nn.Module) -> dict[str, Tensor | None]:
+    """The module's own parameters and buffers under every name, whatever methods its class overrides."""
+    return {**module._parameters, **module._buffers}
+
+
+def with_children(module: nn.Module, children: dict[str, Any]) -> nn.Module:
+    """A shallow copy of the module that has these children instead."""
+    twin = copy.copy(module)
+    twin._modules = children
+    return twin
+
+
+def with_tensors(
+    module: nn.Module, parameter: Callable[[Tensor], nn.Parameter], buffer: Callable[[Tensor], Tensor]
+) -> nn.Module:
+    """A shallow copy of the module whose own parameters and buffers are mapped through these functions."""
+    twin = copy.copy(module)
+    twin._parameters = {name: None if t is None else parameter(t) for name, t in module._parameters.items()}
+    twin._buffers = {name: None if t is None else buffer(t) for name, t in module._buffers.items()}
+    return twin
+
+
+# Triton: compiling
+
+
+class _CompileOnlyDriver:
+    def __init__(self, capability: int) -> None:
+        self._capability = capability
+
+    def get_current_target(self) -> Any:
+        from triton.backends.compiler import GPUTarget
+
+        return GPUTarget("cuda", self._capability, 32)
+
+    def get_current_device(self) -> str:
+        # Triton caches a kernel's target and binaries by device, so each target needs its own device name.
+        return f"sm{self._capability}"
+
+    def get_current_stream(self, device: object = None) -> int:
+        return 0
+
+
+def compile_only_for(gpu: Device) -> None:
+    """Makes Triton compile for `gpu`, which need not be present. This process can then launch nothing."""
+    import triton
+
+    triton.runtime.driver.set_active(_CompileOnlyDriver(gpu.capability))
+
+
 def build_launcher(compiled: Any) -> None:
-    """Triton 3.6 runs the C compiler at a signature's first launch, which would hold up every timing."""
-    with suppress(Exception):  # it only saves time, and needs both the driver's library and that release
+    """Builds a kernel's C launcher now. Triton 3.6 would run the C compiler at its first launch."""
+    with suppress(Exception):  # this only saves time, and fails without libcuda or on another Triton
         from triton.backends.nvidia.driver import CudaLauncher
 
         CudaLauncher(compiled.src, compiled.metadata)
 
 
+# Triton: launching
+
+
 def is_descriptor(arg: object) -> bool:
+    """Whether a kernel's argument is a TMA descriptor, of Triton's class or of Gluon's."""
     return hasattr(arg, "block_shape")
 
 
 def _has_known_launcher(compiled: Any) -> bool:
-    """Whether Triton's innermost launcher is the one that `_innermost` was written for."""
+    """Whether Triton's C launcher takes its arguments as `_c_launcher` expects."""
     import triton
 
     metadata = compiled.metadata
@@ -51,12 +174,12 @@ def _has_known_launcher(compiled: Any) -> bool:
     )
 
 
-def _innermost(compiled: Any) -> tuple[Callable[..., None], list[Any]]:
+def _c_launcher(compiled: Any) -> tuple[Callable[..., None], list[Any]]:
     """The C launcher, which takes descriptors already encoded, and its arguments that follow the stream."""
     launcher = compiled.run
     launch = launcher.launch
-    if cells := getattr(launch, "__closure__", None):
-        launch = cells[launch.__code__.co_freevars.index("launcher")].cell_contents
+    if closure := getattr(launch, "__closure__", None):
+        launch = closure[launch.__code__.co_freevars.index("launcher")].cell_contents
     return launch, [compiled.function, launcher.launch_cooperative_grid, launcher.launch_pdl, None, None]
 
 
@@ -67,61 +190,90 @@ def _tensor_map(descriptor: Any, metadata: Any) -> Any:
 
 
 class _Address(int):
-    """Stands for a descriptor's tensor, which must not be kept alive."""
+    """Takes the place of a descriptor's tensor, so that a cached descriptor keeps no memory alive."""
 
     def data_ptr(self) -> int:
         return int(self)
 
 
-class _Descriptors(dict[int, Any]):
-    """One argument's descriptor at each address. Torch's allocator hands out the same few again and again."""
-
-    def __init__(self, descriptor: Any, finish: Callable[[Any], Any]) -> None:
-        self._form, self._finish = _moved(descriptor, 0), finish
-
-    def __missing__(self, address: int) -> Any:
-        if len(self) >= _MOST_DESCRIPTORS:
-            self.clear()
-        self[address] = found = self._finish(_moved(self._form, address))
-        return found
-
-
-def _moved(descriptor: Any, address: int) -> Any:
+def _at_address(descriptor: Any, address: int) -> Any:
     moved = copy.copy(descriptor)
     moved.base = _Address(address)
     return moved
 
 
-class BareLaunch:
-    """`numbers` maps the place of each tensor or descriptor in `args` to that of its address in `run`."""
+MAX_DESCRIPTORS = 16384
+"""How many descriptors are cached in the whole process: a few MB."""
 
-    def __init__(self, compiled: Any, programs: int, args: Sequence[Any], numbers: Mapping[int, int]) -> None:
+_descriptor_tables: weakref.WeakValueDictionary[Hashable, _Descriptors] = weakref.WeakValueDictionary()
+_descriptor_slots: list[tuple[weakref.ref[_Descriptors], int]] = []
+_random = random.Random(0)
+
+
+class _Descriptors(dict[int, Any]):
+    """One kernel argument's descriptors, by address. Torch's allocator reuses the same few addresses."""
+
+    def __init__(self, descriptor: Any, encode: Callable[[Any], Any] | None) -> None:
+        self._template, self._encode = _at_address(descriptor, 0), encode
+
+    def __missing__(self, address: int) -> Any:
+        descriptor = _at_address(self._template, address)
+        if self._encode is not None:
+            descriptor = self._encode(descriptor)
+        if len(_descriptor_slots) < MAX_DESCRIPTORS:
+            _descriptor_slots.append((weakref.ref(self), address))
+        else:
+            # A model visits its weights in a cycle, so evicting the oldest would drop the one needed next.
+            slot = _random.randrange(MAX_DESCRIPTORS)
+            owner, evicted = _descriptor_slots[slot]
+            _descriptor_slots[slot] = weakref.ref(self), address
+            if (table := owner()) is not None:
+                table.pop(evicted, None)
+        self[address] = descriptor
+        return descriptor
+
+
+def _descriptors_for(compiled: Any, position: int, arg: Any, encode: Any) -> _Descriptors:
+    """Launches that differ only in M share the descriptors of their weights, which do not depend on it."""
+    # The dtype and layout are compiled in, so the kernel and the position stand for them.
+    sizes = tuple(arg.shape), tuple(arg.strides), tuple(arg.block_shape)
+    key = compiled, position, sizes, getattr(arg, "padding", None), encode is None
+    return _descriptor_tables.setdefault(key, _Descriptors(arg, encode))
+
+
+class BoundLaunch:
+    """One launch of a compiled kernel, with every argument bound except the stream and the addresses.
+
+    `sources[i]` is the index, in the `addresses` that `run` takes, of the tensor or descriptor `args[i]`.
+    """
+
+    def __init__(self, compiled: Any, programs: int, args: Sequence[Any], sources: Mapping[int, int]) -> None:
         formats = list(getattr(compiled.metadata, "tensordesc_meta", None) or ())
         encodes = _has_known_launcher(compiled) and len(formats) == sum(map(is_descriptor, args))
-        launch, head = _innermost(compiled) if encodes else (compiled.run, [compiled.function])
+        launch, head = _c_launcher(compiled) if encodes else (compiled.run, [compiled.function])
         self._launch: Callable[..., None] = launch
-        self._compiled = compiled  # Triton may unload a kernel that nothing holds
-        # After the kernel's metadata come those of the launch and two hooks, which only profilers use.
+        self._compiled = compiled  # Triton may unload a kernel that nothing refers to
+        # The three Nones are the launch metadata and the two launch hooks, which only profilers use.
         self._args = [programs, 1, 1, "stream", *head, compiled.packed_metadata, None, None, None]
         self._pointers: list[tuple[int, int]] = []
         self._descriptors: list[tuple[int, int, _Descriptors]] = []
-        for place, arg in enumerate(args):
+        for position, arg in enumerate(args):
             slot = len(self._args)
-            self._args.append(None if place in numbers else arg)
-            if is_descriptor(arg) and encodes:
-                finish = partial(_tensor_map, metadata=formats.pop(0))
-                self._descriptors.append((slot, numbers[place], _Descriptors(arg, finish)))
-                self._args += [*arg.shape, *arg.strides]
-            elif is_descriptor(arg):
-                self._descriptors.append((slot, numbers[place], _Descriptors(arg, lambda moved: moved)))
-            elif place in numbers:
-                self._pointers.append((slot, numbers[place]))
+            self._args.append(None if position in sources else arg)
+            if is_descriptor(arg):
+                encode = partial(_tensor_map, metadata=formats.pop(0)) if encodes else None
+                table = _descriptors_for(compiled, position, arg, encode)
+                self._descriptors.append((slot, sources[position], table))
+                if encodes:
+                    self._args += [*arg.shape, *arg.strides]
+            elif position in sources:
+                self._pointers.append((slot, sources[position]))
 
     def run(self, stream: int, addresses: Sequence[int]) -> None:
         args = self._args.copy()
         args[3] = stream
-        for slot, number in self._pointers:
-            args[slot] = addresses[number]
-        for slot, number, descriptors in self._descriptors:
-            args[slot] = descriptors[addresses[number]]
+        for slot, source in self._pointers:
+            args[slot] = addresses[source]
+        for slot, source, descriptors in self._descriptors:
+            args[slot] = descriptors[addresses[source]]
         self._launch(*args)

@@ -12,7 +12,7 @@ from autotune_kernels.problem import GROUP, Scaling, cdiv, pad_k
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
-# The largest value under a scale counts as at least this, so that a scale of zeros can still be inverted.
+# The least absolute maximum that a scale is made from, so that all-zero values get an invertible scale.
 MIN_AMAX = 1e-30
 
 _CHUNK_ELEMENTS = 1 << 20
@@ -57,25 +57,25 @@ def quantize_weight(matrix: Tensor, recipe: str, input_scale: Tensor | None = No
     scales = []
     for chunk, out in zip(matrix.split(step), values.split(step), strict=True):
         if recipe == "blockwise":
-            cells = _padded(chunk, pad_k(len(chunk))).view(-1, GROUP, pad_k(k) // GROUP, GROUP)
-            amax = cells.abs().amax((1, 3), keepdim=True).clamp_min(MIN_AMAX)
+            padded = _padded(chunk, pad_k(len(chunk))).view(-1, GROUP, pad_k(k) // GROUP, GROUP)
+            amax = padded.abs().amax((1, 3), keepdim=True).clamp_min(MIN_AMAX)
             scales.append(amax[:, 0, :, 0] / FP8_MAX)
         else:
-            cells = _padded(chunk, len(chunk))
-            amax = cells.abs().amax(1, keepdim=True) if whole is None else whole.expand(len(chunk), 1)
+            padded = _padded(chunk, len(chunk))
+            amax = padded.abs().amax(1, keepdim=True) if whole is None else whole.expand(len(chunk), 1)
             amax = amax.clamp_min(MIN_AMAX)
             scales.append(amax[:, 0] / FP8_MAX)
-        out.copy_(_encode(cells, amax).view(-1, pad_k(k))[: len(chunk)])
+        out.copy_(_encode(padded, amax).view(-1, pad_k(k))[: len(chunk)])
     return Weight(values, torch.cat(scales), input_scale)
 
 
 def dequantize_weight(weight: Weight, k: int) -> Tensor:
-    wide = weight.values.float()
+    floats = weight.values.float()
     if weight.scale.dim() == 1:
-        return wide.mul_(weight.scale[:, None])[:, :k]
-    scale = weight.scale.repeat_interleave(GROUP, 0)[: len(wide), :, None]
-    wide.unflatten(1, (-1, GROUP)).mul_(scale)
-    return wide[:, :k]
+        return floats.mul_(weight.scale[:, None])[:, :k]
+    scale = weight.scale.repeat_interleave(GROUP, 0)[: len(floats), :, None]
+    floats.unflatten(1, (-1, GROUP)).mul_(scale)
+    return floats[:, :k]
 
 
 def saturate(x: Tensor, limit: Tensor | float) -> Tensor:
@@ -84,26 +84,26 @@ def saturate(x: Tensor, limit: Tensor | float) -> Tensor:
 
 
 def quantize_input(x: Tensor, scaling: Scaling, static_scale: Tensor | None = None) -> Quantized:
-    cells = _padded(x, len(x))
+    padded = _padded(x, len(x))
     if scaling == "tensor":
-        amax = cells.abs().max().clamp_min(MIN_AMAX).view(1)
+        amax = padded.abs().max().clamp_min(MIN_AMAX).view(1)
         return quantize_input(x, "static", amax / torch.full_like(amax, FP8_MAX))
     if scaling == "static":
         assert static_scale is not None
-        values = saturate(cells * static_scale.reciprocal(), FP8_MAX).to(FP8)
+        values = saturate(padded * static_scale.reciprocal(), FP8_MAX).to(FP8)
         return Quantized(values, static_scale.expand(len(x)).clone())
     if scaling == "group":
-        cells = cells.unflatten(1, (-1, GROUP))
-    amax = cells.abs().amax(-1, keepdim=True).clamp_min(MIN_AMAX)
-    return Quantized(_encode(cells, amax).flatten(1), (amax[..., 0] / FP8_MAX).t().contiguous())
+        padded = padded.unflatten(1, (-1, GROUP))
+    amax = padded.abs().amax(-1, keepdim=True).clamp_min(MIN_AMAX)
+    return Quantized(_encode(padded, amax).flatten(1), (amax[..., 0] / FP8_MAX).t().contiguous())
 
 
 def dequantize_input(x: Quantized, k: int) -> Tensor:
-    wide = x.values.float()
+    floats = x.values.float()
     if x.scale.dim() == 1:
-        return wide.mul_(x.scale[:, None])[:, :k]
-    wide.unflatten(1, (-1, GROUP)).mul_(x.scale.t()[..., None])
-    return wide[:, :k]
+        return floats.mul_(x.scale[:, None])[:, :k]
+    floats.unflatten(1, (-1, GROUP)).mul_(x.scale.t()[..., None])
+    return floats[:, :k]
 
 
 def linear(
@@ -111,14 +111,14 @@ def linear(
 ) -> Tensor:
     """FP32 `y[M, N]`: what a kernel would give if it never rounded after quantizing.
 
-    A `scaling` of None is that of a kernel that reads 16-bit activations.
+    `scaling` is None for a kernel that reads 16-bit activations.
     """
     if isinstance(x, Quantized):
-        wide = dequantize_input(x, k)
+        floats = dequantize_input(x, k)
     elif scaling is not None:
-        wide = dequantize_input(quantize_input(x, scaling, weight.input_scale), k)
+        floats = dequantize_input(quantize_input(x, scaling, weight.input_scale), k)
     elif weight.input_scale is not None:
-        wide = saturate(x.float(), FP8_MAX * weight.input_scale)
+        floats = saturate(x.float(), FP8_MAX * weight.input_scale)
     else:
-        wide = x.float()
-    return functional.linear(wide, dequantize_weight(weight, k), None if bias is None else bias.float())
+        floats = x.float()
+    return functional.linear(floats, dequantize_weight(weight, k), None if bias is None else bias.float())

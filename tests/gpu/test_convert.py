@@ -13,9 +13,9 @@ from rig import DEVICE, needs_gpu
 pytestmark = [needs_gpu, pytest.mark.skipif(DEVICE.capability != 90, reason="needs an untuned FP8 default")]
 
 
-def llama(where="cuda", layers=1):
+def llama(device="cuda", layers=1):
     torch.manual_seed(0)
-    with torch.device(where):
+    with torch.device(device):
         return causal_lm(
             hidden_size=2048, intermediate_size=4096, num_attention_heads=16, num_hidden_layers=layers
         )

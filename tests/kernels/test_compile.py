@@ -12,7 +12,7 @@ from autotune_kernels.config import Config
 from autotune_kernels.device import SHORT_NAMES, Device
 from autotune_kernels.gpu.producers import RmsNorm, SiluMul
 from autotune_kernels.gpu.quantize import Quantizer
-from autotune_kernels.gpu.target import compile_only_for
+from autotune_kernels.internals import compile_only_for
 from autotune_kernels.legality import legal_configs
 from autotune_kernels.operations.dense import default_fp8
 from autotune_kernels.plans import compile_plan

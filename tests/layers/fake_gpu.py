@@ -2,7 +2,10 @@
 
 from dataclasses import replace
 
+import torch
+
 import autotune
+from autotune.runtime import dispatch, runner
 from autotune_db.table import write_table
 from autotune_kernels import reference
 from autotune_kernels.problem import Problem
@@ -12,12 +15,25 @@ from lookup.samples import H100, pick, winner
 BF16_US = 40.0
 
 
+def forget_kernels():
+    """Drops the runtime's memos, which hold what another stand-in compiled."""
+    runner.runner_for.cache_clear()
+    dispatch._dispatches.clear()
+
+
 class FakeGpu:
     def __init__(self, monkeypatch, table):
         self.device, self.capturing, self.broken = H100, False, lambda problem: False
         self.compiled = []
         self.launched = []  # (N, K, whether the input came quantized)
         self._monkeypatch, self._table, self._winners = monkeypatch, table, []
+
+    def install(self):
+        """The producers still see a CPU, and so run in torch."""
+        self._monkeypatch.setattr(dispatch, "gpu_of", lambda device: self.device)
+        self._monkeypatch.setattr(runner, "make_plan", self.make_plan)
+        self._monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: self.capturing)
+        forget_kernels()
 
     def make_plan(self, config, problem, device):
         if self.broken(problem):
@@ -31,6 +47,9 @@ class FakeGpu:
 
         return plan
 
+    def forget_winners(self):
+        self._winners.clear()
+
     def tune(self, *shapes, one=20.0, few=20.0, many=20.0, modes=("graph", "eager"), **layer):
         """Stores FP8's times at M = 1, 2-16 and 17+. BF16 takes 40 us, and wins where FP8 takes 39 or more.
 
@@ -40,8 +59,8 @@ class FakeGpu:
         for n, k in shapes:
             for bucket, m, time_us in (((1, 1), 1, one), ((2, 16), 64, few), ((17, None), 1024, many)):
                 best = pick(time_us, m=m, problem=Problem(n, k, **layer))
-                verdict = "fp8" if time_us < BF16_US - 1 else "bf16"
-                found = winner(time_us, bucket, n=n, k=k, fp8=best, precision=verdict, **layer)
+                precision = "fp8" if time_us < BF16_US - 1 else "bf16"
+                found = winner(time_us, bucket, n=n, k=k, fp8=best, precision=precision, **layer)
                 self._winners += [replace(found, mode=mode) for mode in modes]
         write_table(self._table, self._winners)
         self._monkeypatch.setenv("AUTOTUNE_TABLE", str(self._table))

@@ -1,4 +1,4 @@
-"""`Linear` under torch.compile."""
+"""`Linear` and the producers under torch.compile."""
 
 import copy
 import pickle
@@ -8,7 +8,8 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import autotune
-from layers.tiny import causal_lm, error, logits
+from autotune import ops
+from layers.tiny import SCALINGS, Block, Mlp, all_same_bits, causal_lm, error, logits, rows
 
 N, K = 256, 128
 
@@ -77,3 +78,81 @@ def test_a_converted_model_compiles_whole(gpu):
     got = logits(torch.compile(model, backend="aot_eager", fullgraph=True))
     assert gpu.launched
     assert error(got, logits(model)) < 0.05
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize(("recipe", "scale"), SCALINGS)
+def test_the_producers_compile_once_for_every_m(gpu, backend, recipe, scale):
+    block, counter = Block(recipe, scale, fallback=False), CompileCounterWithBackend(backend)
+    compiled = torch.compile(block, backend=counter, fullgraph=True, dynamic=True)
+    compiled(rows(2, 200), rows(2, 200))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for m in (2, 17, 300, 5000):
+            x, residual = rows(m, 200), rows(m, 200)
+            gpu.launched.clear()
+            got = compiled(x, residual)
+            assert sorted(quantized for _, _, quantized in gpu.launched) == [False] + [True] * 6
+            assert all_same_bits(got, block(x, residual))
+
+
+@pytest.mark.parametrize("shape", [(200,), (1, 200), (2, 3, 200), (0, 200)], ids=str)
+@pytest.mark.parametrize("options", [{}, {"fallback": False}, {"invariant": True}], ids=str)
+def test_the_producers_compile_for_any_shape_and_kind_of_layer_and_pass_no_gradient(gpu, shape, options):
+    block, x = Block("blockwise", **options), torch.randn(shape, dtype=torch.bfloat16, requires_grad=True)
+    got = torch.compile(block, backend="aot_eager", fullgraph=True)(x, x * 2)
+    assert all_same_bits(got, block(x, x * 2))
+    assert not any(y.requires_grad for y in (got[0], *got[2:]))
+
+
+def test_a_quantized_input_goes_into_and_out_of_compiled_code(gpu):
+    gpu.tune((N, K), few=50.0)
+    layer = make()
+    produce, consume = (
+        torch.compile(function, backend="aot_eager", fullgraph=True, dynamic=True)
+        for function in (ops.quantize, layer)
+    )
+    consume(produce(randn(3, 2)))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        x = produce(plain := randn(2, 4))
+        assert (x.shape, x.dtype) == (plain.shape, plain.dtype)
+        assert torch.equal(consume(x), layer(ops.quantize(plain)))
+    assert set(gpu.launched) == {(N, K, True)}
+
+
+def test_bad_input_to_a_compiled_producer_is_named(gpu):
+    layer = make(fallback=False)
+    with pytest.raises(autotune.InputError, match="quantized with recipe='rowwise'"):
+        torch.compile(lambda x: layer(ops.quantize(x, recipe="blockwise")), backend="eager")(randn(2))
+    static = torch.compile(lambda x, s: ops.quantize(x, recipe="tensorwise", scale=s), backend="eager")
+    with pytest.raises(autotune.InputError, match="positive and finite"):
+        static(randn(2), torch.tensor(-1.0))
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_compiled_mlp_is_fused_at_the_same_m_as_an_eager_one(gpu, backend):
+    gpu.tune((256, 128))
+    gpu.tune((128, 256), few=50.0)
+    mlp = Mlp()
+    autotune.convert(mlp, memory_budget=2)
+    compiled = torch.compile(mlp, backend=backend, fullgraph=True, dynamic=True)
+    compiled(rows(2))
+    mlp.down.weight.neg_()
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for m in (17, 2, 300, 5000):
+            gpu.launched.clear()
+            y = compiled(x := rows(m))
+            assert gpu.launched[2:] == ([(128, 256, True)] if m > 16 else [])
+            assert torch.equal(y, mlp(x))
+
+
+def test_a_compiled_mlp_takes_the_plain_steps_for_a_gradient_or_a_hook(gpu):
+    gpu.tune((256, 128), (128, 256))
+    mlp, x, seen = Mlp(), rows(20).requires_grad_(), []
+    autotune.convert(mlp)
+    compiled = torch.compile(mlp, backend="aot_eager", fullgraph=True)
+    [got], [want] = (torch.autograd.grad(module(x).sum(), x) for module in (compiled, mlp))
+    assert error(got, want) < 0.01
+    mlp.down.register_forward_pre_hook(lambda layer, inputs: seen.append(inputs[0].shape))
+    torch.compiler.reset()
+    compiled(x.detach())
+    assert seen == [(20, 256)]

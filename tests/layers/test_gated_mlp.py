@@ -51,7 +51,7 @@ def test_it_runs_only_where_the_down_projection_runs_fp8(gpu, kind, recipe):
 
 
 @pytest.mark.parametrize("fused_mode", ["graph", "eager"])
-def test_each_mode_follows_its_own_verdict_and_an_eager_call_prepares_both(gpu, fused_mode):
+def test_each_mode_follows_its_own_choice_and_an_eager_call_prepares_both(gpu, fused_mode):
     for mode in ("graph", "eager"):
         gpu.tune(DOWN, modes=[mode], few=20.0 if mode == fused_mode else 50.0)
     mlp, x = Mlp(), rows(8)

@@ -9,7 +9,7 @@ from torch import nn
 
 import autotune
 from autotune import InputError, Linear, ops
-from autotune.layers.invariance import invariant_route
+from autotune.runtime.invariance import invariant_table
 from autotune_kernels.device import Device
 from autotune_kernels.legality import why_illegal
 from autotune_kernels.problem import Problem
@@ -43,7 +43,7 @@ def test_the_kernel_is_legal_everywhere(capability):
     for recipe in RECIPES.keys() - {"tensorwise"}:
         for n, k in ((1, 1), (130, 1368), (4096, 14336), (8192, 8192), (57344, 8192)):
             problem = Problem(n, k, **RECIPES[recipe])
-            [entry] = invariant_route(problem, device).entries
+            [entry] = invariant_table(problem, device).entries
             assert [why_illegal(config, problem, device) for config in entry.configs] == [None]
 
 

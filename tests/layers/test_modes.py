@@ -16,7 +16,7 @@ from layers.tiny import error, linear, rows
 def test_an_untuned_capture_is_one_launch_and_waits_for_nothing(gpu, monkeypatch):
     source, x = linear(64, 128), rows(777)
     layer = Linear.from_linear(source, fallback=False)
-    monkeypatch.setattr(Linear, "_settle", lambda self: pytest.fail("it synchronized"))
+    monkeypatch.setattr(Linear, "_finish_update", lambda self: pytest.fail("it synchronized"))
     gpu.capturing = True
     assert error(layer(x), source(x)) < 0.05
     assert gpu.launched == [(64, 128, False)]

@@ -125,3 +125,20 @@ def test_the_watch_keeps_nothing_alive():
     gone = weakref.ref(layer)
     del layer
     assert gone() is None
+
+
+def test_compiled_code_sees_a_write_from_quantized_input_and_after_a_copy_is_gone():
+    torch.compiler.reset()
+    layer, want, x = make(), make(), rows(8)
+    compiled = torch.compile(lambda x: layer(ops.quantize(x)), backend="aot_eager", fullgraph=True)
+    compiled(x)
+    copy.copy(layer)  # which shares the layer's memory
+    layer.weight.copy_(want.weight)
+    assert torch.equal(compiled(x), want(ops.quantize(x)))
+
+
+def test_the_buffers_of_a_watched_layer_save_as_plain_tensors(tmp_path):
+    layer = make()
+    torch.save(dict(layer.named_buffers()), tmp_path / "buffers.pt")
+    loaded = torch.load(tmp_path / "buffers.pt", weights_only=True)
+    assert torch.equal(loaded["weight_fp8"].float(), layer.weight_fp8.float())

@@ -42,6 +42,49 @@ class Mlp(nn.Module):
         return self.down(nn.functional.silu(self.gate(x)) * self.up(x))
 
 
+class Block(nn.Module):
+    """Uses every producer, and every part of a quantized input. K is padded in FP8."""
+
+    def __init__(self, recipe, scale=None, k=200, width=64, device="cpu", **options):
+        super().__init__()
+        self.recipe, self.scale = recipe, scale
+        self.gain = nn.Parameter(torch.rand(k, dtype=BF16, device=device))
+        self.q, self.gate_up, self.down = (
+            autotune.Linear.from_linear(
+                linear(*shape).to(device), recipe=recipe, input_scale=scale and 0.02, **options
+            )
+            for shape in ((width, k), (2 * width, k), (k, width))
+        )
+
+    def forward(self, x, residual):
+        scale = self.q.input_scale if self.scale == "tensor" else self.scale
+        ops, options = autotune.ops, {"recipe": self.recipe, "scale": scale}
+        shared, total = ops.rms_norm_quantize(x, self.gain, 1e-5, residual=residual, **options)
+        joined = self.gate_up(shared)
+        plain = ops.quantize(x, **options)
+        return (
+            total,
+            self.q(x),
+            self.q(shared),
+            self.q(ops.rms_norm_quantize(x, self.gain, **options)),
+            self.down(ops.silu_mul_quantize(joined, **options)),
+            self.down(ops.silu_mul_quantize(self.q(plain), joined.chunk(2, -1)[1], **options)),
+            plain.values,
+            plain.scale,
+            plain.dequantize(),
+        )
+
+
+SCALINGS = [("rowwise", None), ("blockwise", None), ("tensorwise", "tensor"), ("tensorwise", 0.02)]
+"""The first arguments of `Block`."""
+
+
+def all_same_bits(got, want):
+    return all(
+        a.shape == b.shape and same_bits(a.flatten(), b.flatten()) for a, b in zip(got, want, strict=True)
+    )
+
+
 def rows(m, k=128):
     return torch.randn(m, k, dtype=BF16)
 

@@ -2,8 +2,7 @@ import pytest
 import torch
 
 import rig
-from autotune import ops
-from autotune.layers import dispatch
+from autotune.runtime import dispatch, producers
 from autotune_kernels.device import Device
 
 if rig.INTERPRETED:
@@ -18,6 +17,6 @@ def _kernels(monkeypatch):
     if rig.INTERPRETED:
         # The interpreter runs TMA, but not the PTX of a dependent launch.
         monkeypatch.setattr(Device, "has_dependent_launch", False)
-        for module in (dispatch, ops):
-            monkeypatch.setattr(module, "gpu_behind", lambda where: rig.DEVICE)
+        for module in (dispatch, producers):
+            monkeypatch.setattr(module, "gpu_of", lambda device: rig.DEVICE)
         monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)

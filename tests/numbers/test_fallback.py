@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from autotune import AutotuneWarning
-from autotune.layers.runner import Runner
+from autotune.runtime.runner import Runner
 from autotune_kernels.device import SHORT_NAMES
 from autotune_kernels.problem import Problem
 from kernel_cases import configs_for

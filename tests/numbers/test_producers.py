@@ -27,7 +27,7 @@ def assert_quantizes(got, values, scaling):
     torch.testing.assert_close(got.scale, torch.atleast_2d(want.scale).t(), rtol=1e-4, atol=0)
     assert (got.values.float() != want.values[:, :k].float()).float().mean() < 0.002
     assert worst_row_error(got.dequantize(), reference.dequantize_input(want, k)) < 0.03
-    assert not got._rows.values[:, k:].float().any()
+    assert not got._padded[:, k:].float().any()
 
 
 def misaligned(tensor):
@@ -40,7 +40,7 @@ def test_quantize_gives_the_very_bits_that_torch_gives(scaling, k):
     x = randn(M, k)
     for view in (x, misaligned(x)):
         got = ops.quantize(view, **OPTIONS[scaling])
-        assert torch.equal(got._rows.values.float(), expected(x, scaling).values.float())
+        assert torch.equal(got._padded.float(), expected(x, scaling).values.float())
         assert_quantizes(got, x, scaling)
 
 

@@ -5,8 +5,9 @@ import random
 import pytest
 import torch
 
-from autotune.layers.runner import runner_for
-from autotune_kernels import internals, launch_log
+from autotune.runtime import launch_cache
+from autotune.runtime.runner import runner_for
+from autotune_kernels import internals
 from autotune_kernels.config import Config
 from autotune_kernels.gpu.launcher import Launcher
 from autotune_kernels.legality import legal_configs
@@ -62,8 +63,8 @@ def poisoned_scratch(monkeypatch):
         return poisoned
 
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoning(torch.Tensor.new_empty))
-    monkeypatch.setattr(launch_log, "new_empty", lambda device: poisoning(internals.new_empty(device)))
-    runner_for.cache_clear()  # a tape keeps the allocator that it was made with
+    monkeypatch.setattr(launch_cache, "new_empty", lambda device: poisoning(internals.new_empty(device)))
+    runner_for.cache_clear()  # a cached launch keeps the allocator that it was made with
     yield
     runner_for.cache_clear()
 

@@ -12,7 +12,7 @@ import triton
 from torch.nn import functional
 
 from autotune._resolve.gpus import driver_version, processes_on
-from autotune.layers.runner import runner_for
+from autotune.runtime.runner import runner_for
 from autotune.tuner.backends.base import OUT_OF_MEMORY, Outcome
 from autotune.tuner.worker.process import describe
 from autotune.tuner.worker.timing import Call, Timer, release_memory

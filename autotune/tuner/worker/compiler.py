@@ -8,8 +8,7 @@ from autotune.tuner.backends.base import Outcome
 from autotune.tuner.worker.process import describe
 from autotune_kernels.config import Config
 from autotune_kernels.device import Device
-from autotune_kernels.gpu.target import compile_only_for
-from autotune_kernels.internals import build_launcher
+from autotune_kernels.internals import build_launcher, compile_only_for
 from autotune_kernels.plans import compile_plan
 from autotune_kernels.problem import Problem
 

@@ -22,7 +22,7 @@ from autotune_kernels.device import Device
 from autotune_kernels.problem import Problem
 from autotune_kernels.registry import FAMILIES
 
-# The tile suits an M between decoding and prefill. Stored winners have no say: a retune would move the bits.
+# The tile suits an M between decoding and prefill. Winners are not used: retuning would change the bits.
 _TILE_M = 128
 
 
@@ -34,19 +34,19 @@ def check_invariant(problem: Problem) -> None:
         )
 
 
-def invariant_route(problem: Problem, device: Device | None) -> DispatchTable:
-    """One leg for every M. It needs no tuning, so strict mode allows it."""
+def invariant_table(problem: Problem, gpu: Device | None) -> DispatchTable:
+    """One entry for every M. It needs no tuning, so strict mode allows it."""
     check_invariant(problem)
-    if device is None or not device.has_fp8 or sources().disabled:
-        return DispatchTable((), (Entry(dispatch_table(problem, device, "graph", False).entries[0].choice),))
-    config = Config("tiled", FAMILIES["tiled"].guess(problem, _TILE_M, device))
+    if gpu is None or not gpu.has_fp8 or sources().disabled:
+        return DispatchTable((), (Entry(dispatch_table(problem, gpu, "graph", False).entries[0].choice),))
+    config = Config("tiled", FAMILIES["tiled"].guess(problem, _TILE_M, gpu))
     choice = Choice("fp8", config.kernel, config.params, "default", reason="invariant")
     return DispatchTable((), (Entry(choice, (config,)),))
 
 
-@torch.library.custom_op("autotune::_linear_by_rows", mutates_args=())
+@torch.library.custom_op("autotune::linear_by_rows", mutates_args=())
 def linear_by_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Where no FP8 kernel runs. The library gets each row alone and freshly aligned, so it sees no batch."""
+    """The 16-bit layer, run on an aligned copy of each row, so that torch picks the same kernel for all."""
     y = _output(x, weight)
     with torch.autocast(x.device.type, enabled=False):
         for row, out in zip(x.reshape(-1, x.shape[-1]), y.view(-1, len(weight)), strict=True):
@@ -58,7 +58,7 @@ def _output(x: Tensor, weight: Tensor, *rest: object) -> Tensor:
     return x.new_empty((*x.shape[:-1], weight.shape[0]))
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(inputs[1])
 
 
@@ -67,4 +67,4 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
 
 
 linear_by_rows.register_fake(_output)
-linear_by_rows.register_autograd(_backward, setup_context=_remember)
+linear_by_rows.register_autograd(_backward, setup_context=_save_for_backward)

@@ -1,0 +1,175 @@
+"""From a handle to the kernels that serve each M on one device."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from itertools import groupby
+
+import torch
+
+from autotune._choice import Choice
+from autotune._errors import AutotuneError, InputError
+from autotune._resolve.dispatch_table import MODES, DispatchTable, dispatch_table
+from autotune._resolve.sources import sources
+from autotune.runtime.handle import Handle, Range, Table, parse_handle
+from autotune.runtime.invariance import invariant_table
+from autotune.runtime.producers import gpu_of
+from autotune.runtime.runner import Runner, runner_for
+from autotune_kernels.config import Config, Params
+from autotune_kernels.device import Device
+from autotune_kernels.legality import why_illegal
+from autotune_kernels.problem import Problem
+
+Configs = tuple[Config, ...]
+
+
+def modes_of(handle: Handle) -> tuple[str, ...]:
+    return MODES if handle.mode is None else (handle.mode,)
+
+
+def look_up(handle: Handle, gpu: Device | None, mode: str, fallback: bool) -> DispatchTable:
+    """What lookup now says of the handle's layer, whatever choices the handle pins."""
+    problem = _as_tuned(handle.problem)
+    return invariant_table(problem, gpu) if handle.invariant else dispatch_table(problem, gpu, mode, fallback)
+
+
+def _as_tuned(problem: Problem) -> Problem:
+    """Winners are timed in BF16 with no bias, and serve FP16 and biased layers as well."""
+    return replace(problem, dtype="bfloat16", bias=False)
+
+
+def pin(handle: Handle, device: torch.device, fallback: bool) -> Handle:
+    """The handle with the choices that lookup now gives on this device. Strict mode refuses untuned ones."""
+    gpu, tables = gpu_of(device), []
+    for mode in modes_of(handle):
+        edges, entries = look_up(handle, gpu, mode, fallback)
+        if gpu is not None and not all(entry.allowed for entry in entries):
+            raise AutotuneError(
+                f"AUTOTUNE_STRICT is set, and {handle.problem.n}x{handle.problem.k} is not tuned at every M "
+                f"for {mode} mode"
+            )
+        tables.append(make_table(handle, gpu, mode, edges, [entry.configs for entry in entries]))
+    return replace(handle, gpu=gpu, tables=tuple(tables))
+
+
+def make_table(
+    handle: Handle, gpu: Device | None, mode: str, edges: Sequence[int], best: Sequence[Configs]
+) -> Table:
+    """`best[i]` serves M up to `edges[i]`. Where it is empty BF16 runs, and the FP8 configs are looked up."""
+    try:
+        fp8 = None if all(best) else look_up(handle, gpu, mode, fallback=False)
+    except AutotuneError:  # strict mode's objection to a config that lost to BF16 must not stop the layer
+        fp8 = None
+    ranges = []
+    for m_min, m_max in spans([*edges, *(fp8.edges if fp8 else ())]):
+        configs = best[bisect_left(edges, m_min)]
+        if not configs and fp8 is not None and (entry := fp8.at(m_min)).allowed:
+            ranges.append(Range(m_max, entry.configs, prefers_bf16=True))
+        else:
+            ranges.append(Range(m_max, configs, prefers_bf16=not configs))
+    # Neighbours with the same choice become one range, which keeps the handle short.
+    return tuple([*alike][-1] for _, alike in groupby(ranges, lambda span: (span.configs, span.prefers_bf16)))
+
+
+def spans(edges: Iterable[int]) -> list[tuple[int, int | None]]:
+    """The least and largest M of each range that these upper edges cut out."""
+    tops = sorted(set(edges))
+    return list(zip([1, *(top + 1 for top in tops)], [*tops, None], strict=True))
+
+
+def _still_legal(handle: Handle, gpu: Device | None) -> Handle | None:
+    """The handle without the configs that cannot run here; None if its choices must be looked up instead."""
+    if not handle.tables or handle.gpu != gpu:
+        return None
+    illegal = set()
+    for config in dict.fromkeys(c for table in handle.tables for span in table for c in span.configs):
+        assert gpu is not None
+        if reason := why_illegal(config, _as_tuned(handle.problem), gpu):
+            sources().complain(
+                f"a config saved for {handle.problem.n}x{handle.problem.k} cannot run: {reason}"
+            )
+            illegal.add(config)
+    if any(span.configs and illegal.issuperset(span.configs) for table in handle.tables for span in table):
+        return None
+    tables = (
+        tuple(span._replace(configs=tuple(c for c in span.configs if c not in illegal)) for span in table)
+        for table in handle.tables
+    )
+    return replace(handle, tables=tuple(tables))
+
+
+class RunnerTable:
+    """The runners for a CUDA graph capture and for an eager call, at each M. None means 16 bits."""
+
+    def __init__(self, tables: Sequence[Table], runner: Callable[[Range], Runner | None]) -> None:
+        ranges = spans(span.m_max for table in tables for span in table if span.m_max)
+        self._edges = [m_max for _, m_max in ranges if m_max]
+        self.pairs = [(runner(_at(tables[0], m)), runner(_at(tables[-1], m))) for m, _ in ranges]
+
+    def select(self, m: int, quantized: bool) -> tuple[Runner | None, Runner | None]:
+        """The runner for this call, and one to run first if a later capture would have to compile it."""
+        graphed, eager = self.pairs[bisect_left(self._edges, m)]
+        if graphed is eager or torch.cuda.is_current_stream_capturing():
+            return graphed, None
+        return eager, None if graphed is None or graphed.is_ready(quantized) else graphed
+
+
+def _at(table: Table, m: int) -> Range:
+    return next(span for span in table if span.m_max is None or m <= span.m_max)
+
+
+class Dispatch:
+    """A layer's choices, bound to the kernels of one device.
+
+    It takes the choices that the handle pins, if they are for this kind of GPU and can run. Otherwise it
+    looks them up. `fallback` says whether the caller has a 16-bit weight to run where BF16 is faster.
+    """
+
+    def __init__(self, handle: Handle, device: torch.device, bias: bool, fallback: bool) -> None:
+        pinned = _still_legal(handle, gpu_of(device))
+        self.looked_up_in = sources() if pinned is None else None
+        pinned = pinned or pin(handle, device, fallback)
+        self.handle = str(pinned)
+        """The text of a pinned handle that gives these same choices."""
+        self.problem, self.invariant = replace(handle.problem, bias=bias), handle.invariant
+        self.dtype: torch.dtype = getattr(torch, handle.problem.dtype)
+        self.device, self._gpu = device, pinned.gpu
+        self.fp8 = RunnerTable(pinned.tables, lambda span: self._runner(span.configs))
+        """For input that is already quantized: FP8 even where it lost to BF16 with the quantizer's time."""
+        self.best = RunnerTable(
+            pinned.tables, lambda span: None if fallback and span.prefers_bf16 else self._runner(span.configs)
+        )
+        self.uses_fp8 = any(map(any, self.best.pairs))
+        self.uses_bf16 = not all(map(all, self.best.pairs))
+
+    def _runner(self, configs: Configs) -> Runner | None:
+        if not configs or self._gpu is None:
+            return None
+        return runner_for(configs, self.problem, self._gpu, self.device.index)
+
+    def given(self, choice: Choice) -> Runner | None:
+        """The runner for a choice that overrides the layer's own."""
+        if self.invariant:
+            raise InputError("an invariant layer runs one kernel at every M, and takes no choice")
+        if choice.precision == "bf16":
+            return None
+        if self._gpu is None:
+            raise InputError("an FP8 choice needs the layer to be on a CUDA device")
+        config = Config(choice.kernel, Params(choice.config))
+        if reason := why_illegal(config, self.problem, self._gpu):
+            raise InputError(f"this layer cannot run {config}: {reason}")
+        return self._runner((config,))
+
+
+_dispatches: dict[tuple[str, torch.device, bool, bool], Dispatch] = {}
+
+
+def dispatch_for(handle: str, device: torch.device, bias: bool, fallback: bool) -> Dispatch:
+    """A memoized `Dispatch`. Choices that were looked up are looked up again after `autotune.reload()`."""
+    key = handle, device, bias, fallback
+    found = _dispatches.get(key)
+    if found is None or (found.looked_up_in is not None and found.looked_up_in is not sources()):
+        found = _dispatches[key] = Dispatch(parse_handle(handle), device, bias, fallback)
+    return found

@@ -1,0 +1,131 @@
+"""Records the launches of a call, so that a later call of the same size only fills in its own addresses.
+
+Working out grids, views and descriptors, and Triton's dispatch, cost the host several times what the
+launches themselves do.
+"""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections import OrderedDict, deque
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autotune_kernels.internals import BoundLaunch, is_descriptor, new_empty, raw_stream
+from autotune_kernels.launch_log import LaunchLog, logging_launches
+from autotune_kernels.problem import cdiv
+
+CAPACITY = 256
+_RECENT_MISSES = 64
+_SCRATCH_ALIGNMENT = 512  # as torch aligns its own allocations
+
+
+class LaunchCache:
+    """Calls `function(*operands)`, or replays the launches of an earlier call with the same key.
+
+    The key must determine the operands' row counts, strides, dtypes and alignment, and their device must be
+    the current one. The result has the leading dimensions of the first operand.
+
+    A call is replayed only if a kernel writes its result, and its kernels take no tensors but that result,
+    the operands and `scratch` memory. One that has torch make a tensor in between is always run in full.
+
+    An engine brings thousands of values of M, so the cache is bounded. Once it is full, a key is recorded
+    only when it misses twice in quick succession, and replaces the least recently used one. So keys that
+    are seen once cost no recording and evict nothing, while the layers of one step still share their M.
+    """
+
+    def __init__(self, function: Callable[..., Tensor]) -> None:
+        self._function = function
+        self._entries: OrderedDict[Hashable, Callable[..., Tensor]] = OrderedDict()
+        self._recent_misses: deque[Hashable] = deque(maxlen=_RECENT_MISSES)
+        self._lock = threading.Lock()
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __call__(self, key: Hashable, *operands: Tensor | None) -> Tensor:
+        if (entry := self._entries.get(key)) is None:
+            return self._miss(key, operands)
+        try:  # noqa: SIM105 (`suppress` would slow every call down)
+            self._entries.move_to_end(key)
+        except KeyError:  # another thread has just evicted it
+            pass
+        return entry(*operands)
+
+    def _miss(self, key: Hashable, operands: Sequence[Tensor | None]) -> Tensor:
+        with self._lock:
+            admitted = len(self._entries) < CAPACITY or key in self._recent_misses
+            if not admitted:
+                self._recent_misses.append(key)
+        if not admitted:
+            return self._function(*operands)
+        with logging_launches() as log:
+            y = self._function(*operands)
+        launches = _bound_launches(log, operands, y)
+        entry = _Recording(launches, operands[0], y, log.scratch).replay if launches else self._function
+        with self._lock:
+            self._entries[key] = entry
+            if len(self._entries) > CAPACITY:
+                self._entries.popitem(last=False)
+        return y
+
+
+def _bound_launches(log: LaunchLog, operands: Sequence[Tensor | None], y: Tensor) -> list[BoundLaunch]:
+    """The launches, to be given the addresses of the operands, the result and the scratch, in that order.
+
+    It is empty if the call cannot be replayed.
+    """
+    tensors = [*operands, y, *log.scratch]
+    indices = {tensor.data_ptr(): index for index, tensor in enumerate(tensors) if tensor is not None}
+    if len(indices) < sum(tensor is not None for tensor in tensors):
+        return []  # two operands share an address, so there is no telling which of them a kernel was given
+    addresses = [_addresses_in(launch.args) for launch in log.launches]
+    used = {address for found in addresses for address in found.values()}
+    if y.data_ptr() not in used or not used <= indices.keys():
+        return []
+    return [
+        BoundLaunch(*launch, {position: indices[address] for position, address in found.items()})
+        for launch, found in zip(log.launches, addresses, strict=True)
+    ]
+
+
+def _addresses_in(args: Sequence[Any]) -> dict[int, int]:
+    """The address of each tensor or descriptor among a kernel's arguments, by position."""
+    bases = (arg.base if is_descriptor(arg) else arg for arg in args)
+    return {position: base.data_ptr() for position, base in enumerate(bases) if isinstance(base, Tensor)}
+
+
+class _Recording:
+    """A call's launches and the sizes of what it allocates. It holds no tensor."""
+
+    def __init__(self, launches: list[BoundLaunch], x: Any, y: Tensor, scratch: list[Tensor]) -> None:
+        self._launches = launches
+        self._index, self._empty = y.get_device(), new_empty(y.device)
+        # The shape of the last input, and the sizes, strides and dtype of its result.
+        self._last: tuple[Any, Any] = x.shape, (tuple(y.shape), y.stride(), y.dtype)
+        self._offsets, size = [], 0
+        for tensor in scratch:
+            self._offsets.append(size)
+            size += cdiv(tensor.nbytes, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
+        self._scratch = (size,), (1,), torch.uint8
+
+    def replay(self, *operands: Any) -> Tensor:
+        last_shape, result = self._last
+        if (shape := operands[0].shape) != last_shape:
+            sizes = (*shape[:-1], result[0][-1])
+            result = sizes, tuple(math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))), result[2]
+            self._last = shape, result
+        y = self._empty(*result)
+        addresses = [0 if operand is None else operand.data_ptr() for operand in operands]
+        addresses.append(y.data_ptr())
+        if self._offsets:
+            memory = self._empty(*self._scratch)
+            addresses += map(memory.data_ptr().__add__, self._offsets)
+        stream = raw_stream(self._index)
+        for launch in self._launches:
+            launch.run(stream, addresses)
+        return y

@@ -1,0 +1,359 @@
+"""The linear layer as functions of plain tensors, for a caller that owns its weights.
+
+Each function runs eagerly, and a tracer sees it as one opaque op that chooses its kernel when it runs. So
+one compiled graph serves every M. They share these arguments:
+
+    handle          which layer this is: see `autotune.runtime.handle`
+    weight          E4M3 `[N, pad_k(K)]`, zero past K
+    weight_scale    FP32 `[N]`, or `[cdiv(N, GROUP), cdiv(K, GROUP)]` for blockwise
+    input_scale     FP32 `[1]` if the handle is static, else None
+    bias            `[N]` in the handle's dtype, or None
+    high_precision  the weight in 16 bits, to run where BF16 is faster; with None, FP8 runs at every M
+
+All but the last must be contiguous and 16-byte aligned. No tensor is kept between calls. A kernel may start
+to read the weight before earlier kernels have finished, so synchronize after writing to it.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from autotune._errors import InputError
+from autotune.runtime import producers
+from autotune.runtime.dispatch import Dispatch, dispatch_for
+from autotune.runtime.handle import parse_handle
+from autotune.runtime.invariance import linear_by_rows
+from autotune.runtime.runner import Runner
+from autotune_kernels.internals import is_current
+from autotune_kernels.problem import GROUP, cdiv
+from autotune_kernels.reference import FP8, Quantized, Weight, dequantize_input, dequantize_weight
+
+INPUTS = ("plain", "quantized", "silu_mul", "rms_norm")
+"""What `warm_up` can prepare for: 16-bit input, FP8 input, and the output of two more producers."""
+
+
+def linear(
+    x: Tensor,
+    handle: str,
+    weight: Tensor,
+    weight_scale: Tensor,
+    input_scale: Tensor | None = None,
+    bias: Tensor | None = None,
+    high_precision: Tensor | None = None,
+) -> Tensor:
+    """`y[..., N]` from a 16-bit `x[..., K]`. The gradient reaches `x`, as if nothing had been rounded."""
+    as_op = torch.compiler.is_compiling() or (x.requires_grad and torch.is_grad_enabled())
+    run: Callable[..., Tensor] = linear_op if as_op else _linear
+    return run(x, handle, weight, weight_scale, input_scale, bias, high_precision)
+
+
+def quantized_linear(
+    x: Tensor,
+    x_scale: Tensor,
+    handle: str,
+    weight: Tensor,
+    weight_scale: Tensor,
+    input_scale: Tensor | None = None,
+    bias: Tensor | None = None,
+    high_precision: Tensor | None = None,
+) -> Tensor:
+    """`y[..., N]` from an E4M3 `x[..., pad_k(K)]`. It runs FP8 at every M, since quantizing is paid for.
+
+    `x_scale` is FP32: a value for each row or one for all, or `[cdiv(K, GROUP), M]` for blockwise.
+    """
+    run: Callable[..., Tensor] = quantized_linear_op if torch.compiler.is_compiling() else _quantized_linear
+    return run(x, x_scale, handle, weight, weight_scale, input_scale, bias, high_precision)
+
+
+def silu_mul_linear(
+    gate: Tensor,
+    up: Tensor,
+    handle: str,
+    weight: Tensor,
+    weight_scale: Tensor,
+    input_scale: Tensor | None = None,
+    bias: Tensor | None = None,
+    high_precision: Tensor | None = None,
+) -> Tensor:
+    """`linear(silu(gate) * up)`. At an M that runs FP8, one kernel does the SiLU, product and quantizing."""
+    layer = handle, weight, weight_scale, input_scale, bias, high_precision
+    if (gate.requires_grad or up.requires_grad) and torch.is_grad_enabled():
+        return linear(functional.silu(gate) * up, *layer)
+    run: Callable[..., Tensor] = silu_mul_linear_op if torch.compiler.is_compiling() else _silu_mul_linear
+    return run(gate, up, *layer)
+
+
+def warm_up(
+    handle: str,
+    weight: Tensor,
+    weight_scale: Tensor,
+    input_scale: Tensor | None = None,
+    bias: Tensor | None = None,
+    high_precision: Tensor | None = None,
+    *,
+    inputs: Collection[str] = INPUTS,
+) -> None:
+    """Compiles every kernel that the layer can run on these kinds of input, at any M and in either mode."""
+    if isinstance(inputs, str) or not set(inputs) <= set(INPUTS):
+        raise InputError(f"inputs takes a list of {', '.join(INPUTS)}, not {inputs!r}")
+    dispatch, fp8 = _bind(handle, weight, weight_scale, input_scale, bias, high_precision)
+    compile_kernels(dispatch, fp8, bias, inputs)
+    if weight.is_cuda:
+        torch.cuda.current_stream(weight.device).synchronize()
+
+
+# Steps that `autotune.Linear` shares. It checks its tensors when they change, and not on every call.
+
+
+def run_on(device: torch.device, run: Callable[..., Tensor], *operands: Any) -> Tensor:
+    """Calls a runner's method with `device` as the current one."""
+    if is_current(device):
+        return run(*operands)
+    with torch.cuda.device(device):
+        return run(*operands)
+
+
+def high_precision_linear(x: Tensor, weight: Tensor, bias: Tensor | None, invariant: bool) -> Tensor:
+    """The layer in 16 bits."""
+    if invariant:
+        return linear_by_rows(x, weight, bias)  # type: ignore[no-any-return]
+    # Given a frozen weight and an input such as `hidden[:, -1:]`, whose strides do not flatten to rows, torch
+    # would run a batched product that reads the whole weight once for each batch entry.
+    if (rank := x.dim()) > 2 and not x.is_nested and (rank > 3 or x.stride(0) != x.stride(1) * x.shape[1]):
+        x = x.reshape(-1).view(x.shape)
+    return functional.linear(x, weight, bias)
+
+
+def dequantized(x: Quantized, k: int, dtype: torch.dtype) -> Tensor:
+    """`[..., K]` in 16 bits, from values `[..., pad_k(K)]`."""
+    rows = Quantized(x.values.reshape(-1, x.values.shape[-1]), x.scale)
+    return dequantize_input(rows, k).to(dtype).reshape(*x.values.shape[:-1], k)
+
+
+def compile_kernels(dispatch: Dispatch, weight: Weight, bias: Tensor | None, inputs: Collection[str]) -> None:
+    """Runs each kernel that no layer has run yet. One row is enough, because M is not compiled in."""
+    k, recipe, scale = dispatch.problem.k, dispatch.problem.recipe, weight.input_scale
+
+    def zeros(*shape: int) -> Tensor:
+        return torch.zeros(shape, dtype=dispatch.dtype, device=dispatch.device)
+
+    def unready(pairs: list[tuple[Runner | None, Runner | None]], quantized: bool) -> list[Runner]:
+        runners = dict.fromkeys(runner for pair in pairs for runner in pair)
+        return [runner for runner in runners if runner is not None and not runner.is_ready(quantized)]
+
+    if "plain" in inputs:
+        for runner in unready(dispatch.best.pairs, quantized=False):
+            run_on(dispatch.device, runner, zeros(1, k), weight, bias)
+    x, pairs = None, dispatch.fp8.pairs
+    if "silu_mul" in inputs:
+        # The row stride is compiled in: 2K for the halves of a joined projection, and K for separate ones.
+        for gate, up in (zeros(2, 2 * k).chunk(2, -1), (zeros(2, k), zeros(2, k))):
+            x = producers.silu_mul_quantize(gate, up, recipe, scale)
+    if "rms_norm" in inputs:
+        for residual in (None, zeros(1, k)):
+            x, _ = producers.rms_norm_quantize(zeros(1, k), zeros(k), 1e-6, residual, recipe, scale)
+    if "quantized" in inputs:
+        x = producers.quantize(zeros(1, k), recipe, scale)
+    elif "rms_norm" not in inputs:
+        # `silu_mul_linear` quantizes only at an M where the layer would run FP8 anyway.
+        pairs = [pair for pair, best in zip(pairs, dispatch.best.pairs, strict=True) if any(best)]
+    if x is not None:
+        for runner in unready(pairs, quantized=True):
+            run_on(dispatch.device, runner.quantized, x, weight, bias)
+
+
+def call_before_use(weight: Tensor, method: Callable[[], None]) -> None:
+    """Has the functions here call `method` before they read this FP8 weight, while its object is alive.
+
+    A compiled graph runs none of a module's Python, so this is the module's only chance to notice that its
+    16-bit weight was written to. The reference is kept on the weight's storage, which every view shares and
+    which neither `pickle` nor `deepcopy` takes attributes from.
+    """
+    kept = vars(weight.untyped_storage())
+    others = [reference for reference in kept.get(_BEFORE_USE, ()) if reference() not in (None, method)]
+    kept[_BEFORE_USE] = [*others, weakref.WeakMethod(method)]
+
+
+_BEFORE_USE = "_autotune_before_use"
+
+
+# The ops. Saved programs name them, so their names and arguments must not change.
+
+
+def _linear(
+    x: Tensor,
+    handle: str,
+    weight: Tensor,
+    weight_scale: Tensor,
+    input_scale: Tensor | None,
+    bias: Tensor | None,
+    high_precision: Tensor | None,
+) -> Tensor:
+    dispatch, fp8 = _bind(handle, weight, weight_scale, input_scale, bias, high_precision)
+    m = _validate_input("x", x, dispatch, dispatch.dtype, dispatch.problem.k)
+    runner, unready = dispatch.best.select(m, quantized=False) if m else (None, None)
+    if unready is not None:
+        run_on(dispatch.device, unready, x, fp8, bias)
+    if runner is not None:
+        return run_on(dispatch.device, runner, x, fp8, bias)
+    return _without_fp8(dispatch, x, fp8, bias, high_precision)
+
+
+def _quantized_linear(
+    x: Tensor,
+    x_scale: Tensor,
+    handle: str,
+    weight: Tensor,
+    weight_scale: Tensor,
+    input_scale: Tensor | None,
+    bias: Tensor | None,
+    high_precision: Tensor | None,
+) -> Tensor:
+    dispatch, fp8 = _bind(handle, weight, weight_scale, input_scale, bias, high_precision)
+    m = _validate_input("x", x, dispatch, FP8, dispatch.problem.padded_k)
+    quantized = Quantized(x, _validate_scale(x_scale, dispatch, m))
+    runner, unready = dispatch.fp8.select(m, quantized=True) if m else (None, None)
+    if unready is not None:
+        run_on(dispatch.device, unready.quantized, quantized, fp8, bias)
+    if runner is not None:
+        return run_on(dispatch.device, runner.quantized, quantized, fp8, bias)
+    x = dequantized(quantized, dispatch.problem.k, dispatch.dtype)
+    return _without_fp8(dispatch, x, fp8, bias, high_precision)
+
+
+def _silu_mul_linear(
+    gate: Tensor,
+    up: Tensor,
+    handle: str,
+    weight: Tensor,
+    weight_scale: Tensor,
+    input_scale: Tensor | None,
+    bias: Tensor | None,
+    high_precision: Tensor | None,
+) -> Tensor:
+    dispatch, fp8 = _bind(handle, weight, weight_scale, input_scale, bias, high_precision)
+    m = _validate_input("gate", gate, dispatch, dispatch.dtype, dispatch.problem.k)
+    _validate_input("up", up, dispatch, dispatch.dtype, dispatch.problem.k)
+    if up.shape != gate.shape:
+        raise InputError(f"up must be {list(gate.shape)}, as gate is, not {list(up.shape)}")
+    runner, unready = dispatch.best.select(m, quantized=True) if m else (None, None)
+    if unready is not None:
+        run_on(dispatch.device, unready.silu_mul, gate, up, fp8, bias)
+    if runner is not None:
+        return run_on(dispatch.device, runner.silu_mul, gate, up, fp8, bias)
+    return _without_fp8(dispatch, functional.silu(gate) * up, fp8, bias, high_precision)
+
+
+def _without_fp8(
+    dispatch: Dispatch, x: Tensor, fp8: Weight, bias: Tensor | None, high_precision: Tensor | None
+) -> Tensor:
+    if not x.numel():
+        return x.new_empty((*x.shape[:-1], dispatch.problem.n))
+    if high_precision is None:
+        high_precision = dequantize_weight(fp8, dispatch.problem.k).to(dispatch.dtype)
+    return high_precision_linear(x, high_precision, bias, dispatch.invariant).contiguous()
+
+
+def _bind(
+    handle: str,
+    weight: Tensor,
+    weight_scale: Tensor,
+    input_scale: Tensor | None,
+    bias: Tensor | None,
+    high_precision: Tensor | None,
+) -> tuple[Dispatch, Weight]:
+    """Checks the layer's tensors, of which the kernels get only the addresses."""
+    device = weight.device
+    dispatch = dispatch_for(handle, device, bias is not None, high_precision is not None)
+    problem = dispatch.problem
+    n, padded_k = problem.n, problem.padded_k
+    if high_precision is not None:
+        for reference in getattr(weight.untyped_storage(), _BEFORE_USE, ()):
+            if (method := reference()) is not None:
+                method()
+        _check("high_precision", high_precision, (n, problem.k), dispatch.dtype, device, packed=False)
+    _check("weight", weight, (n, padded_k), FP8, device)
+    scales = (cdiv(n, GROUP), padded_k // GROUP) if problem.blockwise else (n,)
+    _check("weight_scale", weight_scale, scales, torch.float32, device)
+    if problem.static != (input_scale is not None):
+        raise InputError("an input_scale must be given if the handle is static, and only then")
+    if input_scale is not None:
+        _check("input_scale", input_scale, (1,), torch.float32, device)
+    if bias is not None:
+        _check("bias", bias, (n,), dispatch.dtype, device)
+    return dispatch, Weight(weight, weight_scale, input_scale)
+
+
+def _check(
+    name: str,
+    t: Tensor,
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    device: torch.device,
+    packed: bool = True,
+) -> None:
+    if t.shape != shape or t.dtype is not dtype or t.device != device:
+        raise InputError(
+            f"{name} must be {list(shape)}, {dtype}, on {device}; "
+            f"it is {list(t.shape)}, {t.dtype}, on {t.device}"
+        )
+    if packed and (not t.is_contiguous() or t.data_ptr() % 16):
+        raise InputError(f"{name} must be contiguous and 16-byte aligned")
+
+
+def _validate_input(name: str, x: Tensor, dispatch: Dispatch, dtype: torch.dtype, width: int) -> int:
+    """Returns M."""
+    shape = x.shape
+    if not shape or shape[-1] != width or x.dtype is not dtype or x.device != dispatch.device:
+        raise InputError(
+            f"{name} must be [..., {width}], {dtype}, on {dispatch.device}; "
+            f"it is {list(shape)}, {x.dtype}, on {x.device}"
+        )
+    return x.numel() // width
+
+
+def _validate_scale(scale: Tensor, dispatch: Dispatch, m: int) -> Tensor:
+    """Returns the input's scales in the shape that kernels take."""
+    problem = dispatch.problem
+    shape = (problem.padded_k // GROUP, m) if problem.blockwise else (m,)
+    if not problem.blockwise and scale.shape != shape and scale.numel() in (1, m):
+        scale = scale.reshape(-1).expand(m)
+    _check("x_scale", scale, shape, torch.float32, dispatch.device, packed=False)
+    return scale
+
+
+def _fake_output(x: Tensor, handle: str) -> Tensor:
+    problem = parse_handle(handle).problem
+    return x.new_empty((*x.shape[:-1], problem.n), dtype=getattr(torch, problem.dtype))
+
+
+def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, _, weight, weight_scale, _, _, high_precision = inputs
+    ctx.k = x.shape[-1]
+    ctx.save_for_backward(weight, weight_scale, high_precision)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    weight, weight_scale, high_precision = ctx.saved_tensors
+    if high_precision is None:
+        high_precision = dequantize_weight(Weight(weight, weight_scale), ctx.k).to(grad.dtype)
+    return grad @ high_precision, None, None, None, None, None, None
+
+
+linear_op = torch.library.custom_op("autotune::linear", _linear, mutates_args=())
+linear_op.register_fake(lambda x, handle, *layer: _fake_output(x, handle))
+linear_op.register_autograd(_backward, setup_context=_save_for_backward)
+
+quantized_linear_op = torch.library.custom_op(
+    "autotune::quantized_linear", _quantized_linear, mutates_args=()
+)
+quantized_linear_op.register_fake(lambda x, x_scale, handle, *layer: _fake_output(x, handle))
+
+silu_mul_linear_op = torch.library.custom_op("autotune::silu_mul_linear", _silu_mul_linear, mutates_args=())
+silu_mul_linear_op.register_fake(lambda gate, up, handle, *layer: _fake_output(gate, handle))

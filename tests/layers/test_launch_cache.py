@@ -1,0 +1,258 @@
+"""The launch cache, with kernels that work on the CPU's memory through the addresses they are given."""
+
+import ctypes
+import gc
+import random
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from autotune.runtime import launch_cache, runner
+from autotune.runtime.launch_cache import CAPACITY, LaunchCache
+from autotune_kernels import internals, launch_log
+from autotune_kernels.config import Config
+from autotune_kernels.launch_log import note_launch, scratch
+from autotune_kernels.problem import Problem
+from autotune_kernels.reference import FP8, Quantized, Weight
+from lookup.samples import H100
+
+SIZE = 6
+
+
+@dataclass
+class Descriptor:
+    base: object
+    shape: tuple = (SIZE,)
+    strides: tuple = (1,)
+    block_shape: tuple = (SIZE,)
+
+
+def floats(arg):
+    address = arg if isinstance(arg, int) else getattr(arg, "base", arg).data_ptr()
+    return torch.frombuffer((ctypes.c_float * SIZE).from_address(address), dtype=torch.float32)
+
+
+class MultiplyAdd:
+    """Has the parts of a compiled Triton kernel that the cache uses."""
+
+    function, packed_metadata, metadata = "function", "metadata", SimpleNamespace()
+
+    def __init__(self):
+        self.streams = []
+
+    def run(self, *args):
+        assert args[:3] == (7, 1, 1) and args[4:9] == ("function", "metadata", None, None, None)
+        self.streams.append(args[3])
+        self.compute(*args[9:])
+
+    def compute(self, out, x, factor, shift):
+        floats(out).copy_(floats(x) * factor + (0 if shift is None else floats(shift)))
+
+    def __call__(self, *args):
+        self.compute(*args)
+        note_launch(self, 7, args)
+
+
+@pytest.fixture(autouse=True)
+def _no_gpu(monkeypatch):
+    monkeypatch.setattr(launch_cache, "raw_stream", lambda index: "the current stream")
+    monkeypatch.setattr(internals, "_has_known_launcher", lambda compiled: False)
+
+
+class Layer:
+    """`6 * x + shift`, in three launches, unless `between` or `finish` changes that."""
+
+    def __init__(self, between=lambda middle: middle, finish=lambda y: y):
+        self.kernel, self.slow_calls = MultiplyAdd(), 0
+        self._between, self._finish = between, finish
+        self.cache = LaunchCache(self._run)
+
+    def _run(self, x, shift):
+        self.slow_calls += 1
+        first, second = (scratch(x, (SIZE,), x.dtype) for _ in range(2))
+        y = x.new_empty(2, SIZE // 2)
+        self.kernel(first, Descriptor(x), 2, None)
+        self.kernel(second, x, 2, shift)
+        self.kernel(Descriptor(y), self._between(first), 2, second)
+        return self._finish(y)
+
+    def check(self, x=None, shift=None, key="key", factor=6):
+        x, shift = (torch.randn(SIZE) if given is None else given for given in (x, shift))
+        y = self.cache(key, x, shift)
+        torch.testing.assert_close(y, (factor * x + shift).view(2, -1))
+        return x, y
+
+
+def test_later_calls_run_the_same_launches_on_their_own_tensors():
+    layer = Layer()
+    kept = [layer.check() for _ in range(300)]
+    assert layer.slow_calls == 1 and len({y.data_ptr() for _, y in kept}) == 300
+    assert layer.kernel.streams == ["the current stream"] * 3 * 299
+
+
+def test_each_key_has_an_entry_and_their_number_is_bounded():
+    layer = Layer()
+    for key in range(1000):
+        layer.check(key=key), layer.check(key=key)
+    before = layer.slow_calls
+    layer.check(key=999)
+    assert layer.slow_calls == before >= 1000 and len(layer.cache) == CAPACITY
+
+
+def test_keys_that_are_seen_once_evict_nothing_and_are_not_recorded(monkeypatch):
+    layer = Layer()
+    for key in range(CAPACITY):
+        layer.check(key=key)
+    monkeypatch.setattr(launch_cache, "BoundLaunch", lambda *args: pytest.fail("it was recorded"))
+    for key in range(CAPACITY, 3000):
+        layer.check(key=key)
+    for key in range(CAPACITY):
+        layer.check(key=key)
+    assert layer.slow_calls == 3000
+
+
+def test_a_hot_key_outlasts_a_stream_of_steps_whose_layers_share_their_key():
+    layer = Layer()
+    layer.check(key="decode")
+    for m in range(3 * CAPACITY):
+        before = layer.slow_calls
+        for _ in range(4):
+            layer.check(key=m)
+        assert layer.slow_calls - before <= 2
+        if m % 50 == 0:
+            before = layer.slow_calls
+            layer.check(key="decode")
+            assert layer.slow_calls == before
+
+
+def test_threads_may_evict_each_others_entries(monkeypatch):
+    monkeypatch.setattr(launch_cache, "CAPACITY", 2)
+    layer = Layer()
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda key: layer.check(key=key), random.Random(0).choices(range(5), k=600)))
+    assert len(layer.cache) == 2
+
+
+@pytest.fixture
+def doubler(monkeypatch):
+    """A runner whose kernel doubles SIZE floats of its input, and the list of its plan's calls."""
+    kernel, calls = MultiplyAdd(), []
+    kernel.compute = lambda y, x, *rest: floats(y).copy_(floats(x) * 2)
+
+    def plan(x, weight, bias, y):
+        calls.append(y.shape)
+        kernel(y, x.values if isinstance(x, Quantized) else x)
+
+    monkeypatch.setattr(runner, "make_plan", lambda *args: plan)
+    return runner.Runner((Config.of("doubler"),), Problem(2, 2), H100, None), calls
+
+
+def test_inputs_with_the_same_number_of_rows_share_an_entry(doubler):
+    run, calls = doubler
+    weight = Weight(torch.empty(1), torch.empty(1))
+    for shape in ((6, 2), (2, 3, 2), (6, 2), (3, 1, 2, 2)):
+        x = torch.randn(SIZE).view(torch.bfloat16).view(shape)
+        y = run(x, weight, None)
+        assert y.shape == shape and y.is_contiguous() and torch.equal(floats(y), floats(x) * 2)
+    assert calls == [(6, 2)]
+
+
+def test_quantized_input_has_an_entry_for_each_amount_of_memory_behind_it(doubler):
+    run, calls = doubler
+    weight = Weight(torch.empty(1), torch.empty(1))
+    for rows_held in (6, 64, 6, 64):
+        values = torch.randn(rows_held, 32).view(FP8)[:6]
+        y = run.quantized(Quantized(values, torch.ones(6)), weight, None)
+        assert torch.equal(floats(y), floats(values) * 2)
+    assert len(calls) == 2
+
+
+@pytest.fixture
+def encoded(monkeypatch):
+    """The addresses that a descriptor has been encoded for, on the path that Triton 3.6 takes."""
+    addresses = []
+    monkeypatch.setattr(internals, "_has_known_launcher", lambda compiled: True)
+    monkeypatch.setattr(internals, "_c_launcher", lambda compiled: (compiled.run, []))
+    monkeypatch.setattr(internals, "_descriptor_slots", [])
+
+    def tensor_map(descriptor, metadata):
+        addresses.append(descriptor.base)
+        return descriptor.base, descriptor.shape
+
+    monkeypatch.setattr(internals, "_tensor_map", tensor_map)
+    return addresses
+
+
+class Gemm:
+    """A kernel that takes descriptors of its input and its weight, and keeps the last ones it was given."""
+
+    packed_metadata, metadata = None, SimpleNamespace(tensordesc_meta=[{}, {}])
+
+    def run(self, *args):
+        self.x, self.weight = args[8], args[11]
+
+    def bound(self, m):
+        return internals.BoundLaunch(self, 1, [Descriptor(None, (m,)), Descriptor(None)], {0: 0, 1: 1})
+
+
+def test_a_weights_descriptor_is_encoded_once_for_every_m_and_any_number_of_layers(encoded):
+    kernel, weights = Gemm(), range(1000, 2000)
+    launches = {m: kernel.bound(m) for m in (10, 11, 12)}
+    for m, launch in [*launches.items()] * 2:
+        for weight in weights:
+            launch.run(0, [16, weight])
+            assert (kernel.x, kernel.weight) == ((16, (m,)), (weight, (SIZE,)))
+    assert sorted(encoded) == [16, 16, 16, *weights]
+
+
+def test_descriptors_are_bounded_in_all_and_a_cycle_just_too_long_mostly_hits(encoded, monkeypatch):
+    monkeypatch.setattr(internals, "MAX_DESCRIPTORS", 300)
+    kernel = Gemm()
+    launches = [kernel.bound(m) for m in range(10, 60)]
+    for launch in launches:
+        for address in range(100):
+            launch.run(0, [address, 16])
+    tables = {id(table): table for launch in launches for _, _, table in launch._descriptors}
+    assert sum(map(len, tables.values())) <= 300
+    for _ in range(10):
+        encoded.clear()
+        for weight in range(1000, 1320):
+            launches[0].run(0, [16, weight])
+    assert 0 < len(encoded) < 100
+
+
+@pytest.mark.parametrize(
+    ("torch_work", "factor"),
+    [({"between": lambda middle: middle * 2}, 10), ({"finish": torch.clone}, 6)],
+    ids=["between launches", "after them"],
+)
+def test_a_call_in_which_torch_works_is_never_replayed(torch_work, factor):
+    layer = Layer(**torch_work)
+    for _ in range(3):
+        layer.check(factor=factor)
+    assert layer.slow_calls == 3
+
+
+def test_operands_that_were_one_tensor_may_differ_later():
+    layer, x = Layer(), torch.randn(SIZE)
+    layer.check(x, x)
+    layer.check()
+
+
+def test_an_entry_keeps_no_tensor_alive():
+    layer = Layer()
+    seen = [weakref.ref(tensor) for _ in range(2) for tensor in layer.check()]
+    gc.collect()
+    assert not any(reference() is not None for reference in seen)
+
+
+def test_a_call_that_raises_leaves_no_entry():
+    layer = Layer(finish=lambda y: y if layer.slow_calls > 1 else 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        layer.check()
+    layer.check()
+    assert layer.slow_calls == 2 and launch_log._log.get() is None
