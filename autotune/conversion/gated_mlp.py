@@ -60,6 +60,8 @@ class GatedForward:
                 return silu_mul_linear(gate, up, *down._runtime_arguments())
         return down(functional.silu(gate) * up)
 
+    __code__ = __call__.__code__  # `torch.export` reads this from the `forward` of the module it is given
+
 
 def _may_fuse(layer: nn.Module) -> TypeGuard[Linear]:
     # The fused kernel rounds differently from the separate steps, and a call that needs a gradient or has a

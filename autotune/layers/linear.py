@@ -104,9 +104,9 @@ class Linear(WeightCopies):
             x = x.dequantize()
         if x.dtype is not self._dtype or x.device != self._device or x.shape[-1] != self.in_features:
             x = self._validate_input(x)
-        if self._dispatch.uses_fp8:
+        if self._dispatch.uses_fp8 or self.weight is None:
             return runtime.linear(x, *self._runtime_arguments())
-        return runtime.high_precision_linear(x, self._high_precision_weight(), self.bias, self._invariant)
+        return runtime.high_precision_linear(x, self.weight, self.bias, self._invariant)
 
     def _runtime_arguments(self) -> tuple[Any, ...]:
         """The layer as the functions of `autotune.runtime.linear` take it."""

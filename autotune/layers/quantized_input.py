@@ -5,10 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from autotune.runtime.linear import dequantized
+from autotune.runtime.producers import dequantize
 from autotune_kernels.internals import register_container
 from autotune_kernels.problem import Scaling
-from autotune_kernels.reference import Quantized
 
 
 class QuantizedInput:
@@ -47,7 +46,7 @@ class QuantizedInput:
         return scale.t().reshape(*self._padded.shape[:-1], scale.shape[0])
 
     def dequantize(self) -> Tensor:
-        return dequantized(Quantized(self._padded, self._scales), self._k, self.dtype)
+        return dequantize(self._padded, self._scales, self._k, self.dtype)
 
     def __repr__(self) -> str:
         return f"QuantizedInput(shape={list(self.shape)}, dtype={self.dtype}, scaling={self._scaling})"
@@ -56,3 +55,5 @@ class QuantizedInput:
 register_container(
     QuantizedInput, "autotune.ops.QuantizedInput", ("_padded", "_scales"), ("_k", "_dtype", "_scaling")
 )
+# A saved program holds its example inputs, which `torch.export.load` reads with `weights_only`.
+torch.serialization.add_safe_globals([QuantizedInput])

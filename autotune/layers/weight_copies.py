@@ -58,7 +58,7 @@ class WeightCopies(nn.Module):
             plain, mode, high_precision is not None, invariant, bias, fp8.input_scale, device
         )
         layer._bind(getattr(torch, problem.dtype), device, layer._fallback)
-        layer._parameters["weight"] = None if high_precision is None else _frozen(high_precision)
+        layer._store_weight(high_precision)
         layer.weight_fp8, layer.weight_scale = fp8.values, fp8.scale
         layer._finish_update()
         return layer
@@ -154,15 +154,19 @@ class WeightCopies(nn.Module):
             self._parameters["bias"] = _frozen(self.bias.to(self._device, self._dtype))
         if self.input_scale is not None:
             self._buffers["input_scale"] = self.input_scale.to(self._device)
-        self._parameters["weight"] = _frozen(weight)
+        self._store_weight(weight)
         self.weight_fp8 = self.weight_scale = None
         self._keep_used_copies()
+
+    def _store_weight(self, weight: Tensor | None) -> None:
+        """Sets the 16-bit copy alone, whereas assigning to `weight` also renews the FP8 one."""
+        self._parameters["weight"] = None if weight is None else _frozen(weight)
 
     def _keep_used_copies(self) -> None:
         if self._dispatch.uses_fp8:
             self._fp8_weight()
         if not self._dispatch.uses_bf16:
-            self._parameters["weight"] = None
+            self._store_weight(None)
         self._finish_update()
 
     def _bind(self, dtype: torch.dtype, device: torch.device, fallback: bool) -> None:

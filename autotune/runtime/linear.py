@@ -32,7 +32,7 @@ from autotune.runtime.invariance import linear_by_rows
 from autotune.runtime.runner import Runner
 from autotune_kernels.internals import is_current
 from autotune_kernels.problem import GROUP, cdiv
-from autotune_kernels.reference import FP8, Quantized, Weight, dequantize_input, dequantize_weight
+from autotune_kernels.reference import FP8, Quantized, Weight, dequantize_weight
 
 INPUTS = ("plain", "quantized", "silu_mul", "rms_norm")
 """What `warm_up` can prepare for: 16-bit input, FP8 input, and the output of two more producers."""
@@ -130,12 +130,6 @@ def high_precision_linear(x: Tensor, weight: Tensor, bias: Tensor | None, invari
     return functional.linear(x, weight, bias)
 
 
-def dequantized(x: Quantized, k: int, dtype: torch.dtype) -> Tensor:
-    """`[..., K]` in 16 bits, from values `[..., pad_k(K)]`."""
-    rows = Quantized(x.values.reshape(-1, x.values.shape[-1]), x.scale)
-    return dequantize_input(rows, k).to(dtype).reshape(*x.values.shape[:-1], k)
-
-
 def compile_kernels(dispatch: Dispatch, weight: Weight, bias: Tensor | None, inputs: Collection[str]) -> None:
     """Runs each kernel that no layer has run yet. One row is enough, because M is not compiled in."""
     k, recipe, scale = dispatch.problem.k, dispatch.problem.recipe, weight.input_scale
@@ -223,7 +217,7 @@ def _quantized_linear(
         run_on(dispatch.device, unready.quantized, quantized, fp8, bias)
     if runner is not None:
         return run_on(dispatch.device, runner.quantized, quantized, fp8, bias)
-    x = dequantized(quantized, dispatch.problem.k, dispatch.dtype)
+    x = producers.dequantize(*quantized, dispatch.problem.k, dispatch.dtype)
     return _without_fp8(dispatch, x, fp8, bias, high_precision)
 
 
@@ -333,6 +327,17 @@ def _fake_output(x: Tensor, handle: str) -> Tensor:
     return x.new_empty((*x.shape[:-1], problem.n), dtype=getattr(torch, problem.dtype))
 
 
+@torch.library.custom_op("autotune::dequantize_weight", mutates_args=())
+def dequantize_weight_op(weight: Tensor, weight_scale: Tensor, k: int, dtype: torch.dtype) -> Tensor:
+    """An op for the reason that `producers.dequantize_op` is one."""
+    return dequantize_weight(Weight(weight, weight_scale), k).to(dtype).contiguous()
+
+
+dequantize_weight_op.register_fake(
+    lambda weight, _, k, dtype: weight.new_empty((weight.shape[0], k), dtype=dtype)
+)
+
+
 def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, _, weight, weight_scale, _, _, high_precision = inputs
     ctx.k = x.shape[-1]
@@ -342,7 +347,7 @@ def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> Non
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     weight, weight_scale, high_precision = ctx.saved_tensors
     if high_precision is None:
-        high_precision = dequantize_weight(Weight(weight, weight_scale), ctx.k).to(grad.dtype)
+        high_precision = dequantize_weight_op(weight, weight_scale, ctx.k, grad.dtype)
     return grad @ high_precision, None, None, None, None, None, None
 
 

@@ -62,6 +62,12 @@ def rms_norm_quantize(
     return Quantized(values, scales), total
 
 
+def dequantize(values: Tensor, scale: Tensor, k: int, dtype: torch.dtype) -> Tensor:
+    """The 16-bit `[..., K]` that a producer's result stands for."""
+    run: Callable[..., Tensor] = dequantize_op if torch.compiler.is_compiling() else _dequantize
+    return run(values, scale, k, dtype)
+
+
 def scaling_of(recipe: str, scale: Scale) -> Scaling:
     if recipe not in RECIPES or (scale is not None and recipe != "tensorwise"):
         make_problem(1, 1, recipe, False, scale is not None)  # raises the error that says which it is
@@ -154,6 +160,11 @@ def _rms_norm(
         normed = functional.rms_norm(total.float(), x.shape[-1:], gain.float(), eps)
         out = reference.quantize_input(normed, scaling, scale)
     return _shaped_like(x, out), None if residual is None else total.reshape(x.shape)
+
+
+def _dequantize(values: Tensor, scale: Tensor, k: int, dtype: torch.dtype) -> Tensor:
+    rows = reference.dequantize_input(Quantized(values.reshape(-1, values.shape[-1]), scale), k)
+    return rows.to(dtype).reshape(*values.shape[:-1], k).contiguous()
 
 
 def _fits_norm_kernel(x: Tensor) -> bool:
@@ -250,4 +261,11 @@ silu_mul_quantize_op.register_fake(lambda gate, up, recipe, scale: _fake_quantiz
 rms_norm_quantize_op.register_fake(lambda x, weight, eps, recipe, scale: _fake_quantized(x, recipe))
 add_rms_norm_quantize_op.register_fake(
     lambda x, weight, eps, residual, recipe, scale: (*_fake_quantized(x, recipe), x.new_empty(x.shape))
+)
+
+# Traced as plain torch, blockwise scales are miscompiled by torch 2.11's Inductor on the CPU: it leaves the
+# last, partial group of each row unwritten.
+dequantize_op = torch.library.custom_op("autotune::dequantize", _dequantize, mutates_args=())
+dequantize_op.register_fake(
+    lambda values, _, k, dtype: values.new_empty((*values.shape[:-1], k), dtype=dtype)
 )

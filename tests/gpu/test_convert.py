@@ -75,3 +75,14 @@ def test_generate_works_under_torch_compile():
     compiled = model.generate(prompt, **options)
     assert compiled.sequences.shape == plain.sequences.shape == (1, 8)
     assert error(compiled.logits[0], plain.logits[0]) < 0.1
+
+
+@torch.no_grad()
+def test_a_compiled_mlp_gives_the_bits_of_the_eager_fused_one():
+    torch.compiler.reset()
+    mlp = llama().model.layers[0].mlp
+    autotune.convert(mlp, mode="graph")
+    compiled = torch.compile(mlp, fullgraph=True, dynamic=True)
+    for tokens in (2, 17, 300):
+        x = torch.randn(tokens, 2048, device="cuda", dtype=torch.bfloat16)
+        assert torch.equal(compiled(x), mlp(x))

@@ -8,7 +8,11 @@ import triton
 
 import autotune
 from autotune.models.traffic import read_traffic
+from autotune.runtime import linear as runtime
+from autotune.runtime import producers
+from autotune.runtime.handle import lookup_handle
 from autotune_kernels.problem import Problem
+from autotune_kernels.reference import quantize_weight
 from rig import Layer, cases, needs_gpu, randn, runnable, worst_row_error
 
 pytestmark = needs_gpu
@@ -47,6 +51,34 @@ def test_after_an_eager_warm_up_no_m_compiles_and_untuned_captures_work(recipe, 
         graph.replay()
         assert 0.005 < worst_row_error(y, linear(x[:m])) < 0.06  # FP8 ran, and was right
     assert compiles == []
+
+
+@pytest.mark.parametrize("recipe", ["rowwise", "blockwise"])
+def test_after_one_warm_up_an_engine_compiles_nothing_and_holds_no_more_memory(recipe, compiles):
+    linear, _ = make(recipe)
+    layer = lookup_handle(N, K, recipe=recipe), *quantize_weight(linear.weight, recipe), linear.bias
+    runtime.warm_up(*layer)
+    compiles.clear()
+    joined, gain = randn(8192, 2 * K), torch.ones(K, device="cuda", dtype=torch.bfloat16)
+    x = joined[:, :K].contiguous()
+
+    def check(m):
+        gate, up = joined[:m].chunk(2, -1)
+        normed, total = producers.rms_norm_quantize(x[:m], gain, 1e-6, x[:m], recipe)
+        for y, source in [
+            (runtime.linear(x[:m], *layer), x[:m]),
+            (runtime.quantized_linear(*producers.quantize(x[:m], recipe), *layer), x[:m]),
+            (runtime.silu_mul_linear(gate, up, *layer), torch.nn.functional.silu(gate) * up),
+            (runtime.quantized_linear(*normed, *layer), torch.nn.functional.rms_norm(total, [K])),
+        ]:
+            assert 0.005 < worst_row_error(y, linear(source)) < 0.06  # FP8 ran, and was right
+
+    for m in (1, 3, 16, 17, 100, 1104, 8192) * 2:
+        check(m)
+    before = torch.cuda.memory_allocated()
+    for m in range(1, 8193, 3):
+        runtime.linear(x[:m], *layer)
+    assert compiles == [] and torch.cuda.memory_allocated() <= before
 
 
 def test_the_compile_counter_counts(compiles):

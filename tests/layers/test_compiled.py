@@ -9,7 +9,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import autotune
 from autotune import ops
-from layers.tiny import SCALINGS, Block, Mlp, all_same_bits, causal_lm, error, logits, rows
+from layers.tiny import SCALINGS, Block, Mlp, all_same_bits, causal_lm, error, linear, logits, rows
 
 N, K = 256, 128
 
@@ -156,3 +156,12 @@ def test_a_compiled_mlp_takes_the_plain_steps_for_a_gradient_or_a_hook(gpu):
     torch.compiler.reset()
     compiled(x.detach())
     assert seen == [(20, 256)]
+
+
+def test_a_blockwise_layer_that_left_its_gpu_is_right_under_inductor(gpu):
+    layer = autotune.Linear.from_linear(linear(200, 200), recipe="blockwise", fallback=False)
+    gpu.device = None
+    layer, x = layer.half().bfloat16(), rows(5, 200).requires_grad_()
+    got, want = torch.compile(layer, fullgraph=True)(x), layer(x)
+    assert layer.weight is None and torch.equal(got, want)
+    assert error(torch.autograd.grad(got.sum(), x)[0], torch.autograd.grad(want.sum(), x)[0]) < 0.01

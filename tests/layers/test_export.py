@@ -37,6 +37,7 @@ for recipe in sys.argv[2:]:
     torch.save([(x, block(*x)) for x in inputs], folder / f"{recipe}.pt")
 """
 LOAD = """
+import autotune.ops
 for recipe in sys.argv[2:]:
     run = torch.export.load(folder / f"{recipe}.pt2").module()
     torch.save([run(*x) for x, _ in torch.load(folder / f"{recipe}.pt")], folder / f"{recipe}.got")
@@ -71,7 +72,7 @@ def test_a_saved_program_means_the_same_in_every_process(tmp_path):
     in_new_process(FAKE_GPU + LOAD, first, *recipes[::-1])
     assert all(all_same_bits(got, want) for recipe in recipes for got, want in outputs(recipe))
 
-    in_new_process("import autotune.ops" + LOAD, first, *recipes)  # with no GPU
+    in_new_process(LOAD, first, *recipes)  # with no GPU
     pairs = [pair for recipe in recipes for ys in outputs(recipe) for pair in zip(*ys, strict=True)]
     assert 0 < max(error(got, want) for got, want in pairs) < 0.1
 
