@@ -129,7 +129,7 @@ class WeightCopies(nn.Module):
         return self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
     def _finish_update(self) -> None:
-        """Must follow every change to the copies. It takes them to agree, and watches for the next write."""
+        """Called after every change that leaves the two copies in agreement, to watch for the next write."""
         weight, values = self._parameters["weight"], self._buffers["weight_fp8"]
         self._watch = None
         if weight is not None and values is not None:

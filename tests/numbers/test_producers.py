@@ -6,6 +6,7 @@ from torch.nn import functional
 
 from autotune import ops
 from autotune_kernels import reference
+from layers.op_checks import check_producers
 from rig import INTERPRETED, WHERE, needs_gpu, needs_kernels, randn, worst_row_error
 
 pytestmark = needs_kernels
@@ -84,6 +85,21 @@ def test_leading_dimensions_strides_and_empty_batches(scaling):
         assert torch.equal(
             got.dequantize(), ops.silu_mul_quantize(view.contiguous(), **OPTIONS[scaling]).dequantize()
         )
+
+
+@every_scaling
+def test_the_ops_describe_what_the_kernels_return(scaling):
+    scale = torch.tensor([0.01], device=WHERE) if scaling == "static" else None
+    gate, up = randn(6, 400).view(2, 3, 400).chunk(2, -1)
+    check_producers(gate, up, OPTIONS[scaling].get("recipe", "rowwise"), scale)
+
+
+def test_compiled_values_keep_the_spare_rows_that_fill_a_tile():
+    torch.compiler.reset()
+    x = randn(6, 200).view(2, 3, 200)
+    got = torch.compile(ops.quantize, fullgraph=True, dynamic=True)(x)
+    assert torch.equal(got.values.float(), ops.quantize(x).values.float())
+    assert got._padded.untyped_storage().nbytes() == 64 * 256
 
 
 @needs_gpu

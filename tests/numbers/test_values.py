@@ -103,7 +103,7 @@ def test_widening_is_exact_for_every_fp8_value():
         tl.store(target + index, convert(tl.load(source + index)))
 
     values = torch.arange(256, dtype=torch.uint8, device="cuda").view(reference.FP8)
-    wide = torch.empty(256, dtype=torch.bfloat16, device="cuda")
-    widen[(1,)](values, wide, fp8_to_bf16, num_warps=1)
+    widened = torch.empty(256, dtype=torch.bfloat16, device="cuda")
+    widen[(1,)](values, widened, fp8_to_bf16, num_warps=1)
     numbers = ~values.float().isnan()
-    assert torch.equal(wide[numbers], values.bfloat16()[numbers])
+    assert torch.equal(widened[numbers], values.bfloat16()[numbers])
