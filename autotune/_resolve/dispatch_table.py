@@ -18,6 +18,7 @@ from autotune_kernels.device import Device
 from autotune_kernels.operations import operation_of
 from autotune_kernels.operations.spec import AnyProblem
 from autotune_kernels.problem import Problem
+from autotune_kernels.registry import was_reported
 
 MODES = ("graph", "eager")
 
@@ -73,6 +74,8 @@ def _stored_entry(winner: Winner, problem: AnyProblem, device: Device | None, fa
         baseline, time_us = operation.baseline, winner.baseline_us
         return Entry(Choice("bf16", baseline.kernel, baseline.params, *origin, time_us, time_us))
     for pick, reason in illegal_picks(winner):
+        if was_reported(pick.kernel) and not sources().strict:
+            continue
         # A family that is gone gets one warning, however many layers it had won.
         place = f" for {size_label(winner.key)}" if pick.kernel in operation.families else ""
         sources().complain(f"a stored config{place} cannot run: {reason}")

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch.nn import functional
 
-from autotune.layers.runner import runner_for
+from autotune.runtime.runner import runner_for
 from autotune_kernels.config import BF16, Config
 from autotune_kernels.device import Device
 from autotune_kernels.internals import build_launcher

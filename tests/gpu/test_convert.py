@@ -13,9 +13,9 @@ from rig import DEVICE, needs_gpu
 pytestmark = [needs_gpu, pytest.mark.skipif(DEVICE.capability != 90, reason="needs an untuned FP8 default")]
 
 
-def llama(where="cuda", layers=1):
+def llama(device="cuda", layers=1):
     torch.manual_seed(0)
-    with torch.device(where):
+    with torch.device(device):
         return causal_lm(
             hidden_size=2048, intermediate_size=4096, num_attention_heads=16, num_hidden_layers=layers
         )
@@ -75,3 +75,14 @@ def test_generate_works_under_torch_compile():
     compiled = model.generate(prompt, **options)
     assert compiled.sequences.shape == plain.sequences.shape == (1, 8)
     assert error(compiled.logits[0], plain.logits[0]) < 0.1
+
+
+@torch.no_grad()
+def test_a_compiled_mlp_gives_the_bits_of_the_eager_fused_one():
+    torch.compiler.reset()
+    mlp = llama().model.layers[0].mlp
+    autotune.convert(mlp, mode="graph")
+    compiled = torch.compile(mlp, fullgraph=True, dynamic=True)
+    for tokens in (2, 17, 300):
+        x = torch.randn(tokens, 2048, device="cuda", dtype=torch.bfloat16)
+        assert torch.equal(compiled(x), mlp(x))

@@ -8,7 +8,7 @@ from autotune.tuner.backends.base import Outcome
 from autotune.tuner.worker.process import describe
 from autotune_kernels.config import Config
 from autotune_kernels.device import Device
-from autotune_kernels.gpu.target import compile_only_for
+from autotune_kernels.internals import compile_only_for
 from autotune_kernels.operations import harness_of
 from autotune_kernels.operations.spec import AnyProblem
 
