@@ -1,4 +1,6 @@
-"""Device functions that several kernels share. Those without tensors of their own also serve Gluon."""
+"""Device functions that several kernels share. Gluon kernels can call those that create no tensors."""
+
+from collections.abc import Mapping
 
 import triton
 import triton.language as tl
@@ -9,12 +11,13 @@ FP8_MAX = tl.constexpr(reference.FP8_MAX)
 GROUP = tl.constexpr(problem.GROUP)
 
 
-# Values of PDL, besides 0 for an ordinary launch: when a kernel lets the next one start. An early start
-# hides a launch, but the waiting programs take room on the SMs, which can cost a larger layer 30%.
+# PDL is programmatic dependent launch: a kernel may start before the previous one in its stream has ended.
+# 0 is an ordinary launch, and the other values say when a kernel lets the next one start. An early start
+# hides the launch latency, but the waiting programs occupy the SMs, which can cost a larger layer 30%.
 AT_START = tl.constexpr(1)
 AT_END = tl.constexpr(2)
-STAGGERED = tl.constexpr(3)  # a quantizer once its input is ready, and a GEMM at its start
-BY_SIZE = tl.constexpr(4)  # for a producer, which is not tuned: at its start for a few rows, else at its end
+STAGGERED = tl.constexpr(3)  # a quantizer does so once its own input is ready, and a GEMM at its start
+BY_SIZE = tl.constexpr(4)  # for the untuned fused producers: AT_START for up to 16 rows, otherwise AT_END
 
 
 @triton.jit
@@ -26,13 +29,14 @@ def release_next_kernel(NOW: tl.constexpr) -> None:
 
 @triton.jit
 def await_previous_kernel(PDL: tl.constexpr) -> None:
-    """Until this returns, a dependent launch may write nothing, and read nothing but weights."""
+    """Waits for the previous kernel to end. Before this call, write nothing and read only weights."""
     if PDL:
         tl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], tl.int32, False, 1)
 
 
 @triton.jit
-def start_producer(M: tl.tensor, PDL: tl.constexpr) -> None:
+def start_quantizer(M: tl.tensor, PDL: tl.constexpr) -> None:
+    """The PDL prologue of every kernel that quantizes activations. With AT_END, its exit is the signal."""
     release_next_kernel(PDL == AT_START)
     if PDL == BY_SIZE and M <= 16:
         release_next_kernel(True)
@@ -47,7 +51,11 @@ def prefetch_to_l2(pointers: tl.tensor) -> None:
 
 @triton.jit
 def locate_tile(tile: tl.tensor, tiles_m: tl.tensor, tiles_n: tl.tensor, group_m: tl.tensor) -> tl.tuple:
-    """A tile's (row, column). Tiles go down `group_m` rows at a time, so that neighbours share L2."""
+    """The (row, column) of output tile number `tile`.
+
+    Tiles are numbered down the columns of a band of `group_m` rows, one band after another, so that the
+    tiles which run at the same time find each other's operands in L2.
+    """
     first = tile // (group_m * tiles_n) * group_m
     height = tl.minimum(tiles_m - first, group_m)
     within = tile - first * tiles_n
@@ -56,18 +64,21 @@ def locate_tile(tile: tl.tensor, tiles_m: tl.tensor, tiles_n: tl.tensor, group_m
 
 @triton.jit
 def saturate(x: tl.tensor, static_scale: tl.tensor) -> tl.tensor:
-    """Holds wide activations to the range that a static scale gives FP8 ones. Infinity becomes NaN."""
+    """Clamps 16-bit activations to the range that FP8 has under a static scale.
+
+    Adding `0 * x` turns an infinity into NaN, so that the clamp does not hide it.
+    """
     limit = FP8_MAX * static_scale
-    wide = x.to(tl.float32)
-    return (tl.minimum(tl.maximum(wide, -limit), limit) + 0.0 * wide).to(x.dtype)
+    x_fp32 = x.to(tl.float32)
+    return (tl.minimum(tl.maximum(x_fp32, -limit), limit) + 0.0 * x_fp32).to(x.dtype)
 
 
 @triton.jit
-def scale_and_shift(
-    sums: tl.tensor, x_scale: tl.tensor, w_scale: tl.tensor, bias_ptr: tl.tensor, n: tl.tensor, N: tl.tensor
+def apply_scales_and_bias(
+    acc: tl.tensor, x_scale: tl.tensor, w_scale: tl.tensor, bias_ptr: tl.tensor, n: tl.tensor, N: tl.tensor
 ) -> tl.tensor:
-    """The FP32 output from raw sums. The scales and the column numbers `n` broadcast against them."""
-    y = sums * w_scale * x_scale
+    """The FP32 output from the accumulator. The scales and the column indices `n` broadcast against it."""
+    y = acc * w_scale * x_scale
     if bias_ptr is not None:
         y += tl.load(bias_ptr + tl.minimum(n, N - 1)).to(tl.float32)
     return y
@@ -78,3 +89,17 @@ def store_tile(
     y_ptr: tl.tensor, y: tl.tensor, m: tl.tensor, n: tl.tensor, M: tl.tensor, N: tl.tensor
 ) -> None:
     tl.store(y_ptr + m.to(tl.int64) * N + n, y.to(y_ptr.dtype.element_ty), (m < M) & (n < N))
+
+
+def compute_cache_keys(namespace: Mapping[str, object]) -> None:
+    """Call this with `globals()` at the end of any module whose device functions several kernels use.
+
+    On Triton 3.6 a kernel's cache key depends on whether the keys of the functions that it calls were
+    computed earlier. Two processes that compile kernels in different orders would then miss each other's
+    cached binaries.
+    """
+    for value in namespace.values():
+        getattr(value, "cache_key", None)
+
+
+compute_cache_keys(globals())

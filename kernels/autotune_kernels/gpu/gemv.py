@@ -1,4 +1,4 @@
-"""Device code of the `gemv` family."""
+"""Device code of the `gemv` family. A program computes BLOCK_N outputs of one token, on CUDA cores."""
 
 import torch
 import triton
@@ -10,10 +10,10 @@ from autotune_kernels.gpu.common import (
     AT_END,
     AT_START,
     GROUP,
+    apply_scales_and_bias,
     await_previous_kernel,
     release_next_kernel,
     saturate,
-    scale_and_shift,
     store_tile,
 )
 from autotune_kernels.gpu.launcher import Launcher
@@ -23,7 +23,7 @@ from autotune_kernels.reference import Quantized, Weight
 
 @triton.jit
 def load_step(pointers: tl.tensor, k: tl.tensor, START: tl.constexpr, END: tl.constexpr) -> tl.tensor:
-    """The values at `START + k`, with a mask only on a step that crosses the row's end."""
+    """Loads columns `START + k` of rows that are END long. Only a step that crosses END is masked."""
     if START + k.shape[1] <= END:
         values = tl.load(pointers + START)
     else:
@@ -35,7 +35,7 @@ def load_step(pointers: tl.tensor, k: tl.tensor, START: tl.constexpr, END: tl.co
 def group_scales(
     pointers: tl.tensor, stride: tl.tensor, START: tl.constexpr, BLOCK_K: tl.constexpr, END: tl.constexpr
 ) -> tl.tensor:
-    """`[rows, BLOCK_K]`: each column's scale, from one load a group."""
+    """`[rows, BLOCK_K]`: the block scale of each column from START on, with one load per GROUP."""
     group = tl.minimum(START // GROUP + tl.arange(0, BLOCK_K // GROUP), END // GROUP - 1)
     scales = tl.load(pointers[:, :, None] + group[None, :, None] * stride)
     ROWS: tl.constexpr = pointers.shape[0]
@@ -63,37 +63,38 @@ def gemv(
     QUANTIZED: tl.constexpr = x_ptr.dtype.element_ty == tl.float8e4nv
     X_WIDTH: tl.constexpr = PADDED_K if QUANTIZED else K
     release_next_kernel(PDL == AT_START)
-    # Rows vary fastest, so that programs which read the same weights run together.
+    # Consecutive programs take different tokens, so that those which read the same weights run together.
     m = tl.program_id(0) % M
     first_n = tl.program_id(0) // M * BLOCK_N
     n = first_n + tl.arange(0, BLOCK_N)
     k = tl.arange(0, BLOCK_K)[None, :]
     w_rows = w_ptr + tl.minimum(n, N - 1).to(tl.int64)[:, None] * PADDED_K
-    # Loading `x` in the weights' shape puts it in their layout, with no trip through shared memory.
-    spread = tl.zeros((BLOCK_N, 1), tl.int32)
-    x_row = x_ptr + m.to(tl.int64) * X_WIDTH + spread
+    # `x` is loaded once for each row of weights. That gives it their register layout, where a broadcast
+    # after the load would go through shared memory.
+    zero_per_row = tl.zeros((BLOCK_N, 1), tl.int32)
+    x_row = x_ptr + m.to(tl.int64) * X_WIDTH + zero_per_row
 
     w_next = load_step(w_rows + k, k, 0, PADDED_K)
     w_scale = 1.0 if BLOCKWISE else tl.load(w_scale_ptr + n, n < N)
     await_previous_kernel(PDL)
     x_scale = tl.load(x_scale_ptr + m) if QUANTIZED and not BLOCKWISE else 1.0
 
-    sums = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
+    acc = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
     for start in tl.static_range(0, K, BLOCK_K):
         w = w_next
         if start + BLOCK_K < K:
             w_next = load_step(w_rows + k, k, start + BLOCK_K, PADDED_K)
         x = load_step(x_row + k, k, start, X_WIDTH).to(tl.float32)
         if BLOCKWISE:
-            w_scales = w_scale_ptr + first_n // GROUP * (PADDED_K // GROUP) + spread
+            w_scales = w_scale_ptr + first_n // GROUP * (PADDED_K // GROUP) + zero_per_row
             x *= group_scales(w_scales, 1, start, BLOCK_K, PADDED_K)
             if QUANTIZED:
-                x *= group_scales(x_scale_ptr + m + spread, M.to(tl.int64), start, BLOCK_K, PADDED_K)
+                x *= group_scales(x_scale_ptr + m + zero_per_row, M.to(tl.int64), start, BLOCK_K, PADDED_K)
         elif x_scale_ptr is not None and not QUANTIZED:
             x = saturate(x, tl.load(x_scale_ptr))
-        sums += w.to(tl.float16).to(tl.float32) * x
+        acc += w.to(tl.float16).to(tl.float32) * x
     release_next_kernel(PDL == AT_END)
-    store_tile(y_ptr, scale_and_shift(tl.sum(sums, 1), x_scale, w_scale, bias_ptr, n, N), m, n, M, N)
+    store_tile(y_ptr, apply_scales_and_bias(tl.sum(acc, 1), x_scale, w_scale, bias_ptr, n, N), m, n, M, N)
 
 
 class Plan:

@@ -1,130 +1,158 @@
-"""Device code of the `hopper` family.
+"""Device code of the `hopper` family, which accumulates a whole tile inside the tensor cores.
 
-With two teams of math warps, they take alternate output tiles and `turn` hands the tensor cores back and
-forth, so one team's epilogue hides behind the other's work.
+With two consumers it is a ping-pong kernel: they compute alternate output tiles and take turns on the
+tensor cores, so that one's epilogue overlaps the other's main loop. `pipeline.py` has the parts that it
+shares with `hopper_precise`, and explains folding and panels.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import (
+    mbarrier,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
 
 from autotune_kernels.config import Params
 from autotune_kernels.device import Device
 from autotune_kernels.families.hopper import sums_per_thread
 from autotune_kernels.gpu.common import AT_START, STAGGERED, await_previous_kernel, release_next_kernel
-from autotune_kernels.gpu.launcher import Launcher
 from autotune_kernels.gpu.pipeline import (
-    ALL_REGISTERS,
-    LOADER_REGISTERS,
-    TEAM_REGISTERS,
+    CONSUMER_REGISTERS,
+    MAIN,
+    MAX_LAUNCH_REGISTERS,
+    PRODUCER_REGISTERS,
+    SIDE,
+    Epilogue,
+    Operands,
+    Pipeline,
     PipelinePlan,
+    TileOrigin,
+    TileSchedule,
     advance,
-    drain,
-    load_tiles,
-    locate_panels,
-    make_ring,
-    make_staging,
+    allocate_staging,
+    await_stores,
+    make_pipeline,
+    make_schedule,
     mma_layout,
     output_layout,
-    plan_walk,
+    producer_warp,
+    stage_before,
     store_output,
+    tile_origin,
     unfold,
 )
 from autotune_kernels.problem import Problem
 
 
 @gluon.jit
-def stage_before(stage: gl.tensor, STAGES: gl.constexpr) -> gl.tensor:
-    return gl.where(stage == 0, STAGES, stage) - 1
-
-
-@gluon.jit
-def no_sums(x_stages: gl.tensor, panel: gl.tensor) -> gl.tensor:
-    ROWS: gl.constexpr = x_stages.shape[1]
-    COLUMNS: gl.constexpr = panel.shape[1]
+def zero_accumulator(pipeline: Pipeline, PANEL: gl.constexpr) -> gl.tensor:
+    ROWS: gl.constexpr = pipeline.x_stages.shape[1]
+    COLUMNS: gl.constexpr = pipeline.w_stages[PANEL].shape[1]
     return gl.zeros((ROWS, COLUMNS), gl.float32, mma_layout(gl.num_warps(), COLUMNS))
 
 
 @gluon.jit
-def multiply(ring: gl.tuple, first: gl.tensor, steps: gl.tensor, handover: gl.tensor) -> gl.tuple:
-    """Each panel's sums, from the `steps` stages that start at number `first`."""
-    x_stages, panels, full, empty = ring
-    STAGES: gl.constexpr = x_stages.shape[0]
-    main, side = no_sums(x_stages, panels[0]), no_sums(x_stages, panels[len(panels) - 1])
-    stage, phase = first % STAGES, first // STAGES & 1
-    for step in range(steps):
-        mbarrier.wait(full.index(stage), phase)
-        x = x_stages.index(stage)
-        pending = warpgroup_mma(x, panels[0].index(stage).permute((1, 0)), main, is_async=True)
-        # This step's products stay in flight, so it is the stage before this one that comes free.
-        if len(panels) == 2:
-            beside = warpgroup_mma(x, panels[1].index(stage).permute((1, 0)), side, is_async=True)
-            main, side = warpgroup_mma_wait(2, deps=(pending, beside))
+def main_loop(
+    pipeline: Pipeline,
+    steps_before: gl.tensor,
+    k_steps: gl.tensor,
+    next_turn: gl.shared_memory_descriptor,
+) -> gl.tuple:
+    """One tile's main and side accumulators. Without a side panel, the second is unused.
+
+    The program's earlier tiles have consumed `steps_before` stages. `next_turn` is the barrier that the
+    other consumer waits on, and is signalled as soon as this tile's last wgmma has been issued.
+    """
+    STAGES: gl.constexpr = pipeline.x_stages.shape[0]
+    PANELS: gl.constexpr = len(pipeline.w_stages)
+    main, side = zero_accumulator(pipeline, MAIN), zero_accumulator(pipeline, PANELS - 1)
+    stage, phase = steps_before % STAGES, steps_before // STAGES & 1
+    for step in range(k_steps):
+        mbarrier.wait(pipeline.full.index(stage), phase)
+        x = pipeline.x_stages.index(stage)
+        w = pipeline.w_stages[MAIN].index(stage).permute((1, 0))
+        pending = warpgroup_mma(x, w, main, is_async=True)
+        # Only the previous step's wgmmas are awaited, so it is the previous stage that can be released.
+        if PANELS == 2:
+            side_w = pipeline.w_stages[SIDE].index(stage).permute((1, 0))
+            side_pending = warpgroup_mma(x, side_w, side, is_async=True)
+            main, side = warpgroup_mma_wait(2, deps=(pending, side_pending))
         else:
             main = warpgroup_mma_wait(1, deps=(pending,))
-        mbarrier.arrive(empty.index(stage_before(stage, STAGES)), pred=step > 0)
+        mbarrier.arrive(pipeline.empty.index(stage_before(stage, STAGES)), pred=step > 0)
         stage, phase = advance(stage, phase, STAGES)
-    if handover is not None:
-        mbarrier.arrive(handover)
-    if len(panels) == 2:
+    if next_turn is not None:
+        mbarrier.arrive(next_turn)
+    if PANELS == 2:
         main, side = warpgroup_mma_wait(0, deps=(main, side))
     else:
         main = warpgroup_mma_wait(0, deps=(main,))
-    mbarrier.arrive(empty.index(stage_before(stage, STAGES)))
+    mbarrier.arrive(pipeline.empty.index(stage_before(stage, STAGES)))
     return main, side
 
 
 @gluon.jit
-def panel_scales(work: gl.tuple, corner: gl.tuple, PANEL: gl.constexpr, FOLD: gl.constexpr) -> gl.tuple:
-    """The activations' scales and the weight's, laid out as the panel's output is."""
-    x_scale_ptr, w_scale_ptr, output, ring, _, _ = work
-    COLUMNS: gl.constexpr = ring[1][PANEL].shape[1]
-    OUT: gl.constexpr = output_layout(mma_layout(gl.num_warps(), COLUMNS), FOLD)
-    m = corner[0] + gl.arange(0, ring[0].shape[1] // FOLD, gl.SliceLayout(1, OUT))
-    n = corner[1][PANEL] + gl.arange(0, COLUMNS // FOLD, gl.SliceLayout(0, OUT))
-    return gl.load(x_scale_ptr + m, m < output[1])[:, None], gl.load(w_scale_ptr + n, n < output[2])[None, :]
+def load_panel_scales(
+    epilogue: Epilogue, pipeline: Pipeline, origin: TileOrigin, PANEL: gl.constexpr, FOLD: gl.constexpr
+) -> gl.tuple:
+    """The activations' scales `[rows, 1]` and the weight's `[1, columns]`, in the panel's output layout."""
+    ROWS: gl.constexpr = pipeline.x_stages.shape[1]
+    COLUMNS: gl.constexpr = pipeline.w_stages[PANEL].shape[1]
+    LAYOUT: gl.constexpr = output_layout(mma_layout(gl.num_warps(), COLUMNS), FOLD)
+    m = origin.m + gl.arange(0, ROWS // FOLD, gl.SliceLayout(1, LAYOUT))
+    n = origin.n[PANEL] + gl.arange(0, COLUMNS // FOLD, gl.SliceLayout(0, LAYOUT))
+    x_scale = gl.load(epilogue.x_scale_ptr + m, m < epilogue.M)[:, None]
+    w_scale = gl.load(epilogue.w_scale_ptr + n, n < epilogue.N)[None, :]
+    return x_scale, w_scale
 
 
 @gluon.jit
-def compute_tiles(
-    work: gl.tuple,
-    bias_ptr: gl.tensor,
-    TEAM: gl.constexpr,
-    TEAMS: gl.constexpr,
+def consumer(
+    epilogue: Epilogue,
+    pipeline: Pipeline,
+    schedule: TileSchedule,
+    turns: gl.shared_memory_descriptor,
+    CONSUMER: gl.constexpr,
+    CONSUMERS: gl.constexpr,
     FOLD: gl.constexpr,
     STORE_PARTS: gl.constexpr,
     PDL: gl.constexpr,
 ) -> None:
-    _, _, output, ring, walk, turn = work
-    steps = walk[3]
-    # The widest tile has no registers for both its scales and a bias.
-    EARLY_SCALES: gl.constexpr = bias_ptr is None or ring[1][0].shape[1] < 256
-    staging = make_staging(output[0], STORE_PARTS)
+    """Computes this program's tiles, or with two consumers every second one, starting at number CONSUMER."""
+    PANELS: gl.constexpr = len(pipeline.w_stages)
+    # Scales loaded before the main loop arrive while it runs. A tile of 256 columns cannot do that if there
+    # is a bias, because the registers do not hold both.
+    EARLY_SCALES: gl.constexpr = epilogue.bias_ptr is None or pipeline.w_stages[MAIN].shape[1] < 256
+    k_steps = schedule.k_steps
+    staging = allocate_staging(epilogue, STORE_PARTS)
 
     await_previous_kernel(PDL)
-    done = 0
+    tiles_done = 0
     programs = gl.num_programs(0)
-    for tile in range(gl.program_id(0) + TEAM * programs, walk[0] * walk[1], TEAMS * programs):
-        corner = locate_panels(tile, ring, walk, FOLD)
-        # Asked for now, so that their latency hides behind the products.
+    first_tile = gl.program_id(0) + CONSUMER * programs
+    for tile in range(first_tile, schedule.tiles_m * schedule.tiles_n, CONSUMERS * programs):
+        origin = tile_origin(tile, pipeline, schedule, FOLD)
         if EARLY_SCALES:
-            x_scale, w_scale = panel_scales(work, corner, 0, FOLD)
-        side_x_scale, side_w_scale = panel_scales(work, corner, len(ring[1]) - 1, FOLD)
+            x_scale, w_scale = load_panel_scales(epilogue, pipeline, origin, MAIN, FOLD)
+        side_x_scale, side_w_scale = load_panel_scales(epilogue, pipeline, origin, PANELS - 1, FOLD)
 
-        if TEAMS == 2:
-            mbarrier.wait(turn.index(TEAM), (done & 1) ^ (1 - TEAM))
-            main, side = multiply(ring, (2 * done + TEAM) * steps, steps, turn.index(1 - TEAM))
+        if CONSUMERS == 2:
+            # Consumer 0 goes first: waiting for phase 1 of a new mbarrier returns at once.
+            mbarrier.wait(turns.index(CONSUMER), (tiles_done & 1) ^ (1 - CONSUMER))
+            steps_before = (2 * tiles_done + CONSUMER) * k_steps
+            main, side = main_loop(pipeline, steps_before, k_steps, turns.index(1 - CONSUMER))
         else:
-            main, side = multiply(ring, done * steps, steps, None)
-        done += 1  # noqa: SIM113 - Gluon has no enumerate
+            main, side = main_loop(pipeline, tiles_done * k_steps, k_steps, None)
+        tiles_done += 1  # noqa: SIM113 - Gluon has no enumerate
         if not EARLY_SCALES:
-            x_scale, w_scale = panel_scales(work, corner, 0, FOLD)
+            x_scale, w_scale = load_panel_scales(epilogue, pipeline, origin, MAIN, FOLD)
         y = unfold(main, FOLD) * w_scale * x_scale
-        store_output(y, corner[0], corner[1][0], output, bias_ptr, staging, STORE_PARTS)
-        if len(ring[1]) == 2:
+        store_output(y, origin.m, origin.n[MAIN], epilogue, staging, STORE_PARTS)
+        if PANELS == 2:
             side_y = side * side_w_scale * side_x_scale
-            store_output(side_y, corner[0], corner[1][1], output, bias_ptr, staging, STORE_PARTS // 2)
-    drain(staging, STORE_PARTS)
+            store_output(side_y, origin.m, origin.n[SIDE], epilogue, staging, STORE_PARTS // 2)
+    await_stores(staging, STORE_PARTS)
 
 
 @gluon.jit(do_not_specialize=["M", "group_m", "folded_k"])
@@ -142,60 +170,58 @@ def hopper(
     folded_k: gl.tensor,
     FOLD: gl.constexpr,
     STAGES: gl.constexpr,
-    TEAMS: gl.constexpr,
+    CONSUMERS: gl.constexpr,
     STORE_PARTS: gl.constexpr,
     PDL: gl.constexpr,
 ) -> None:
     release_next_kernel(PDL == AT_START or PDL == STAGGERED)  # noqa: SIM109 - Gluon has no `in`
-    w_descs = (w_desc,) if side_desc is None else (w_desc, side_desc)
-    ring = make_ring(x_desc, w_descs, STAGES, 1)
-    # Triton gives an unused barrier's memory to something else, which the barrier can then overwrite.
-    if TEAMS == 2:
-        turn = gl.allocate_shared_memory(gl.int64, [2, 1], mbarrier.MBarrierLayout())
-        for team in gl.static_range(2):
-            mbarrier.init(turn.index(team), count=1)
-    walk = plan_walk(ring, M, N, N, group_m, folded_k, FOLD)
-    work = x_scale_ptr, w_scale_ptr, (y_target, M, N), ring, walk, turn if TEAMS == 2 else ()
-    if TEAMS == 1:
+    operands = Operands(x_desc=x_desc, w_descs=(w_desc,) if side_desc is None else (w_desc, side_desc))
+    pipeline = make_pipeline(operands, STAGES, READERS=1)
+    # With one consumer these barriers must not exist. Nothing would use them, so Triton would give their
+    # memory to another buffer, which their initialization could then overwrite.
+    if CONSUMERS == 2:
+        turns = gl.allocate_shared_memory(gl.int64, [2, 1], mbarrier.MBarrierLayout())
+        for i in gl.static_range(2):
+            mbarrier.init(turns.index(i), count=1)
+    else:
+        turns = ()
+    schedule = make_schedule(pipeline, M, N, N, group_m, folded_k, FOLD)
+    epilogue = Epilogue(
+        x_scale_ptr=x_scale_ptr, w_scale_ptr=w_scale_ptr, y_target=y_target, M=M, N=N, bias_ptr=bias_ptr
+    )
+    # The first partition keeps the launch's warps. The lists give the other partitions' warps and registers.
+    if CONSUMERS == 1:
         gl.warp_specialize(
             [
-                (compute_tiles, (work, bias_ptr, 0, TEAMS, FOLD, STORE_PARTS, PDL)),
-                (load_tiles, (x_desc, w_descs, ring, walk, (), FOLD, PDL)),
+                (consumer, (epilogue, pipeline, schedule, turns, 0, CONSUMERS, FOLD, STORE_PARTS, PDL)),
+                (producer_warp, (operands, pipeline, schedule, (), FOLD, PDL)),
             ],
             [1],
-            [LOADER_REGISTERS],
+            [PRODUCER_REGISTERS],
         )
     else:
         gl.warp_specialize(
             [
-                (compute_tiles, (work, bias_ptr, 0, TEAMS, FOLD, STORE_PARTS, PDL)),
-                (compute_tiles, (work, bias_ptr, 1, TEAMS, FOLD, STORE_PARTS, PDL)),
-                (load_tiles, (x_desc, w_descs, ring, walk, (), FOLD, PDL)),
+                (consumer, (epilogue, pipeline, schedule, turns, 0, CONSUMERS, FOLD, STORE_PARTS, PDL)),
+                (consumer, (epilogue, pipeline, schedule, turns, 1, CONSUMERS, FOLD, STORE_PARTS, PDL)),
+                (producer_warp, (operands, pipeline, schedule, (), FOLD, PDL)),
             ],
             [4, 1],
-            [TEAM_REGISTERS, LOADER_REGISTERS],
+            [CONSUMER_REGISTERS, PRODUCER_REGISTERS],
         )
 
 
 def _registers(p: Params) -> int:
-    """Registers a thread at launch. The loader's four warps then hand most of theirs to the math warps."""
+    """Registers per thread at launch. The producer warp's warpgroup then gives most of its share away."""
     if p["teams"] * p["warps"] == 8:
-        return ALL_REGISTERS
-    # Few enough to leave room on the SM for the kernels before and after this one.
+        return MAX_LAUNCH_REGISTERS
+    # Few enough that the previous and the next kernel fit on the SM beside this one, as PDL needs.
     sums = sums_per_thread(p)
     return 160 if sums > 64 else 104 if sums > 32 else 80
 
 
 class Plan(PipelinePlan):
     def __init__(self, p: Params, problem: Problem, device: Device) -> None:
-        super().__init__(p, problem, device, p["block_m"])
-        self.launch = Launcher(
-            hopper,
-            warps=p["warps"],
-            pdl=p["pdl"],
-            maxnreg=_registers(p),
-            FOLD=p["fold"],
-            STAGES=p["stages"],
-            TEAMS=p["teams"],
-            STORE_PARTS=p["store_parts"],
+        super().__init__(
+            hopper, p, problem, device, store_rows=p["block_m"], warps=p["warps"], maxnreg=_registers(p)
         )

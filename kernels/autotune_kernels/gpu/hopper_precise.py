@@ -1,8 +1,12 @@
-"""Device code of the `hopper_precise` family.
+"""Device code of the `hopper_precise` family, for precise accumulation and block scales.
 
-Each GROUP of K is multiplied on its own and then added to FP32 sums, times its block scales if it has any.
-The tensor cores would idle during that addition, so two teams of four warps split a tile's rows and take
-turns at them. A team works through its rows in one or two slabs of 64.
+The tensor cores multiply one GROUP of K at a time. CUDA cores then promote that partial product: they add
+it to an FP32 accumulator, times its block scales if it has any. The tensor cores would idle meanwhile, so
+two consumer warpgroups can split a tile's rows and take turns, one multiplying while the other promotes.
+
+A consumer's rows are one or two slabs, a slab being the 64 rows of one wgmma. For each stage it computes
+at most two products. The second is one of: the stage's second GROUP of K, the side panel, or the second
+slab. `pipeline.py` has the parts that this kernel shares with `hopper`, and explains folding and panels.
 """
 
 import triton
@@ -15,21 +19,27 @@ from autotune_kernels.config import Params
 from autotune_kernels.device import Device
 from autotune_kernels.families.hopper_precise import sums_per_thread
 from autotune_kernels.gpu.common import AT_START, GROUP, STAGGERED, await_previous_kernel, release_next_kernel
-from autotune_kernels.gpu.launcher import Launcher
 from autotune_kernels.gpu.pipeline import (
-    ALL_REGISTERS,
-    LOADER_REGISTERS,
-    TEAM_REGISTERS,
+    CONSUMER_REGISTERS,
+    MAIN,
+    MAX_LAUNCH_REGISTERS,
+    PRODUCER_REGISTERS,
+    SIDE,
+    BlockScales,
+    Epilogue,
+    Operands,
+    Pipeline,
     PipelinePlan,
+    TileSchedule,
     advance,
-    drain,
-    load_tiles,
-    locate_panels,
-    make_ring,
-    make_staging,
+    allocate_staging,
+    await_stores,
+    make_pipeline,
+    make_schedule,
     mma_layout,
-    plan_walk,
+    producer_warp,
     store_output,
+    tile_origin,
     unfold,
 )
 from autotune_kernels.problem import Problem
@@ -38,172 +48,180 @@ SLAB = gl.constexpr(64)
 
 
 @triton.jit
-def take_turn(TEAM: tl.constexpr, NOW: tl.constexpr) -> None:
-    """Waits on a named barrier of the team's own. Triton numbers its barriers from 0, one for a partition."""
-    if NOW:
-        WAIT: tl.constexpr = "bar.sync 9, 256; // $0" if TEAM else "bar.sync 8, 256; // $0"
+def take_turn(CONSUMER: tl.constexpr, ENABLED: tl.constexpr) -> None:
+    """Waits until the other consumer has called `pass_turn`.
+
+    Each consumer waits on a named barrier of its own, which counts the 256 threads of both. Numbers 8 and 9
+    are free, because Triton numbers its own barriers from 0 and uses one per warp partition.
+    """
+    if ENABLED:
+        WAIT: tl.constexpr = "bar.sync 9, 256; // $0" if CONSUMER else "bar.sync 8, 256; // $0"
         tl.inline_asm_elementwise(WAIT, "=r", [], tl.int32, False, 1)
 
 
 @triton.jit
-def pass_turn(TEAM: tl.constexpr, NOW: tl.constexpr) -> None:
-    """Lets the other team queue its products behind those that this one has started."""
-    if NOW:
-        ARRIVE: tl.constexpr = "bar.arrive 8, 256; // $0" if TEAM else "bar.arrive 9, 256; // $0"
+def pass_turn(CONSUMER: tl.constexpr, ENABLED: tl.constexpr) -> None:
+    """Lets the other consumer queue its wgmmas behind those that this one has issued."""
+    if ENABLED:
+        ARRIVE: tl.constexpr = "bar.arrive 8, 256; // $0" if CONSUMER else "bar.arrive 9, 256; // $0"
         tl.inline_asm_elementwise(ARRIVE, "=r", [], tl.int32, False, 1)
 
 
 @gluon.jit
 def start_product(
-    ring: gl.tuple,
+    pipeline: Pipeline,
     stage: gl.tensor,
     ROW: gl.constexpr,
-    PART: gl.constexpr,
+    K_GROUP: gl.constexpr,
     PANEL: gl.constexpr,
-    spent: gl.tensor,
+    registers: gl.tensor,
 ) -> gl.tensor:
-    """Multiplies a slab by one GROUP of K, into the registers of `spent`."""
-    x = ring[0].index(stage).slice(ROW, SLAB).slice(PART * GROUP, GROUP, dim=1)
-    w = ring[1][PANEL].index(stage).slice(PART * GROUP, GROUP, dim=1).permute((1, 0))
-    return warpgroup_mma(x, w, spent, use_acc=False, is_async=True)
+    """Starts to multiply the slab at ROW by a panel, over one GROUP of K. This overwrites `registers`."""
+    x = pipeline.x_stages.index(stage).slice(ROW, SLAB).slice(K_GROUP * GROUP, GROUP, dim=1)
+    w = pipeline.w_stages[PANEL].index(stage).slice(K_GROUP * GROUP, GROUP, dim=1).permute((1, 0))
+    return warpgroup_mma(x, w, registers, use_acc=False, is_async=True)
 
 
 @gluon.jit
-def block_scale(
-    scales: gl.tuple, slot: gl.tensor, ROW: gl.constexpr, PANEL: gl.constexpr, MMA: gl.constexpr
+def read_block_scale(
+    scales: BlockScales, slot: gl.tensor, ROW: gl.constexpr, PANEL: gl.constexpr, MMA: gl.constexpr
 ) -> gl.tensor:
-    """`[SLAB, 1]`: the product of both operands' scales, for each row."""
-    ROWS: gl.constexpr = gl.SliceLayout(1, MMA)
+    """`[SLAB, 1]`: both operands' block scales multiplied, for the slab at ROW. Ones if there are none."""
+    LAYOUT: gl.constexpr = gl.SliceLayout(1, MMA)
     if len(scales) == 0:
-        return gl.full((SLAB,), 1.0, gl.float32, ROWS)[:, None]
+        return gl.full((SLAB,), 1.0, gl.float32, LAYOUT)[:, None]
     else:  # noqa: RET505 - Gluon would compile what follows a return
-        x_slots, w_slots = scales[2], scales[3]
-        w_scale = w_slots.index(slot * (w_slots.shape[0] // x_slots.shape[0]) + PANEL).load(ROWS)
-        return (x_slots.index(slot).slice(ROW, SLAB).load(ROWS) * w_scale)[:, None]
+        PANELS: gl.constexpr = scales.w_slots.shape[0] // scales.x_slots.shape[0]
+        w_scale = scales.w_slots.index(slot * PANELS + PANEL).load(LAYOUT)
+        return (scales.x_slots.index(slot).slice(ROW, SLAB).load(LAYOUT) * w_scale)[:, None]
 
 
 @gluon.jit
-def finish_slab(
-    sums: gl.tensor,
+def store_slab(
+    acc: gl.tensor,
     first_m: gl.tensor,
     first_n: gl.tensor,
-    work: gl.tuple,
-    bias_ptr: gl.tensor,
-    staging: gl.tensor,
+    epilogue: Epilogue,
+    staging: gl.shared_memory_descriptor,
     BLOCKWISE: gl.constexpr,
     FOLD: gl.constexpr,
     STORE_PARTS: gl.constexpr,
 ) -> None:
-    x_scale_ptr, w_scale_ptr, output, _, _ = work
-    y = unfold(sums, FOLD)
+    """The epilogue of one accumulator. The main loop applies block scales; all others are applied here."""
+    y = unfold(acc, FOLD)
     if not BLOCKWISE:
         m = first_m + gl.arange(0, y.shape[0], gl.SliceLayout(1, y.type.layout))
         n = first_n + gl.arange(0, y.shape[1], gl.SliceLayout(0, y.type.layout))
-        y = (
-            y
-            * gl.load(w_scale_ptr + n, n < output[2])[None, :]
-            * gl.load(x_scale_ptr + m, m < output[1])[:, None]
-        )
-    store_output(y, first_m, first_n, output, bias_ptr, staging, STORE_PARTS)
+        y *= gl.load(epilogue.w_scale_ptr + n, n < epilogue.N)[None, :]
+        y *= gl.load(epilogue.x_scale_ptr + m, m < epilogue.M)[:, None]
+    store_output(y, first_m, first_n, epilogue, staging, STORE_PARTS)
 
 
 @gluon.jit
-def compute_tiles(
-    work: gl.tuple,
-    bias_ptr: gl.tensor,
-    scales: gl.tuple,
-    TEAM: gl.constexpr,
-    TEAMS: gl.constexpr,
+def consumer(
+    epilogue: Epilogue,
+    pipeline: Pipeline,
+    schedule: TileSchedule,
+    scales: BlockScales,
+    CONSUMER: gl.constexpr,
+    CONSUMERS: gl.constexpr,
     FOLD: gl.constexpr,
     STORE_PARTS: gl.constexpr,
     PDL: gl.constexpr,
 ) -> None:
-    _, _, output, ring, walk = work
-    x_stages, panels, full, empty = ring
-    ROWS: gl.constexpr = x_stages.shape[1]
-    COLUMNS: gl.constexpr = panels[0].shape[1]
-    SIDE: gl.constexpr = len(panels) == 2
-    OTHER_COLUMNS: gl.constexpr = COLUMNS // len(panels)
-    PARTS: gl.constexpr = x_stages.shape[2] // GROUP
-    SLABS: gl.constexpr = ROWS // SLAB // TEAMS
-    ROW: gl.constexpr = TEAM * SLABS * SLAB
+    """Computes consumer number CONSUMER's rows of each of this program's tiles."""
+    STAGES: gl.constexpr = pipeline.x_stages.shape[0]
+    SLABS: gl.constexpr = pipeline.x_stages.shape[1] // SLAB // CONSUMERS
+    STAGE_GROUPS: gl.constexpr = pipeline.x_stages.shape[2] // GROUP
+    PANELS: gl.constexpr = len(pipeline.w_stages)
+    ROW: gl.constexpr = CONSUMER * SLABS * SLAB
     BLOCKWISE: gl.constexpr = len(scales) > 0
+    COLUMNS: gl.constexpr = pipeline.w_stages[MAIN].shape[1]
+    SECOND_COLUMNS: gl.constexpr = pipeline.w_stages[PANELS - 1].shape[1]
     MMA: gl.constexpr = mma_layout(4, COLUMNS)
-    OTHER_MMA: gl.constexpr = mma_layout(4, OTHER_COLUMNS)
-    # A team has only the other's turn in which to add up, so it frees the last stage and awaits the next
-    # while its own products run. That holds one more stage, which a ring of three cannot spare.
-    OVERLAP: gl.constexpr = TEAMS == 2 and x_stages.shape[0] > 3
-    staging = make_staging(output[0], STORE_PARTS)
+    SECOND_MMA: gl.constexpr = mma_layout(4, SECOND_COLUMNS)
+    # A second GROUP of K or a side panel gets registers of its own, and so runs while the first product is
+    # promoted. A second slab reuses the first product's registers, and has to wait for them.
+    TWO_IN_FLIGHT: gl.constexpr = STAGE_GROUPS == 2 or PANELS == 2
+    # A consumer must finish promoting within the other's turn. To keep barriers out of that time, it releases
+    # the previous stage and awaits the next one while its own wgmmas run. That holds on to one more stage,
+    # which a pipeline of three cannot spare.
+    OVERLAP: gl.constexpr = CONSUMERS == 2 and STAGES > 3
+    staging = allocate_staging(epilogue, STORE_PARTS)
 
     await_previous_kernel(PDL)
-    pass_turn(TEAM, TEAM == 1)
+    pass_turn(CONSUMER, CONSUMER == 1)  # consumer 0 goes first
     last_stage = 0
     stage = 0
     phase = 0
-    for tile in range(gl.program_id(0), walk[0] * walk[1], gl.num_programs(0)):
-        sums = gl.zeros((SLAB, COLUMNS), gl.float32, MMA)
-        other = gl.zeros(
-            (SLAB, OTHER_COLUMNS), gl.float32, OTHER_MMA
-        )  # the second slab's, or the side panel's
+    for tile in range(gl.program_id(0), schedule.tiles_m * schedule.tiles_n, gl.num_programs(0)):
+        acc = gl.zeros((SLAB, COLUMNS), gl.float32, MMA)
+        # For the second slab or the side panel.
+        second_acc = gl.zeros((SLAB, SECOND_COLUMNS), gl.float32, SECOND_MMA)
         product = gl.zeros((SLAB, COLUMNS), gl.float32, MMA)
         if OVERLAP:
-            mbarrier.wait(full.index(stage), phase)
-        for step in range(walk[3]):
+            mbarrier.wait(pipeline.full.index(stage), phase)
+        for step in range(schedule.k_steps):
             if not OVERLAP:
-                mbarrier.wait(full.index(stage), phase)
-            next_stage, next_phase = advance(stage, phase, x_stages.shape[0])
-            take_turn(TEAM, TEAMS == 2)
-            pending = start_product(ring, stage, ROW, 0, 0, product)
-            if PARTS == 2 or SIDE:
-                # The second half of K, or the side panel, runs while the first product is added.
-                spare = gl.zeros((SLAB, OTHER_COLUMNS), gl.float32, OTHER_MMA)
-                second = start_product(ring, stage, ROW, PARTS - 1, len(panels) - 1, spare)
-            pass_turn(TEAM, TEAMS == 2)
-            scale = block_scale(scales, stage * PARTS, ROW, 0, MMA)
-            if PARTS == 2 or SIDE:
-                last_scale = block_scale(scales, stage * PARTS + PARTS - 1, ROW, len(panels) - 1, OTHER_MMA)
+                mbarrier.wait(pipeline.full.index(stage), phase)
+            next_stage, next_phase = advance(stage, phase, STAGES)
+            take_turn(CONSUMER, CONSUMERS == 2)
+            pending = start_product(pipeline, stage, ROW, 0, MAIN, product)
+            if TWO_IN_FLIGHT:
+                registers = gl.zeros((SLAB, SECOND_COLUMNS), gl.float32, SECOND_MMA)
+                second_pending = start_product(pipeline, stage, ROW, STAGE_GROUPS - 1, PANELS - 1, registers)
+            pass_turn(CONSUMER, CONSUMERS == 2)
+
+            # The scales of the stage's first product and of its last, which may be the same one.
+            scale = read_block_scale(scales, stage * STAGE_GROUPS, ROW, MAIN, MMA)
+            if TWO_IN_FLIGHT:
+                last_slot = stage * STAGE_GROUPS + STAGE_GROUPS - 1
+                last_scale = read_block_scale(scales, last_slot, ROW, PANELS - 1, SECOND_MMA)
             elif SLABS == 2:
-                last_scale = block_scale(scales, stage, ROW + SLAB, 0, MMA)
+                last_scale = read_block_scale(scales, stage, ROW + SLAB, MAIN, MMA)
             else:
                 last_scale = scale
             if OVERLAP:
-                mbarrier.arrive(empty.index(last_stage), pred=step > 0)
+                mbarrier.arrive(pipeline.empty.index(last_stage), pred=step > 0)
 
-            if PARTS == 2 or SIDE:
-                sums += warpgroup_mma_wait(1, deps=(pending,)) * scale
-                pending = second
+            # Promote the first of two products.
+            if TWO_IN_FLIGHT:
+                acc += warpgroup_mma_wait(1, deps=(pending,)) * scale
+                pending = second_pending
             elif SLABS == 2:
                 product = warpgroup_mma_wait(0, deps=(pending,))
-                # This wait pins the addition here. Moved past the next product's start, it would spill.
-                sums = warpgroup_mma_wait(0, deps=(sums + product * scale,))
-                take_turn(TEAM, TEAMS == 2)
-                pending = start_product(ring, stage, ROW + SLAB, 0, 0, product)
-                pass_turn(TEAM, TEAMS == 2)
+                # This wait only stops the compiler from moving the addition past the next wgmma. Both
+                # products would then be live at once, and registers would spill.
+                acc = warpgroup_mma_wait(0, deps=(acc + product * scale,))
+                take_turn(CONSUMER, CONSUMERS == 2)
+                pending = start_product(pipeline, stage, ROW + SLAB, 0, MAIN, product)
+                pass_turn(CONSUMER, CONSUMERS == 2)
+
+            # Promote the last product.
             if OVERLAP:
-                mbarrier.wait(full.index(next_stage), next_phase, pred=step < walk[3] - 1)
-            last = warpgroup_mma_wait(0, deps=(pending,))
-            if PARTS == 1 and not SIDE:
-                product = last
+                mbarrier.wait(pipeline.full.index(next_stage), next_phase, pred=step < schedule.k_steps - 1)
+            last_product = warpgroup_mma_wait(0, deps=(pending,))
+            if not TWO_IN_FLIGHT:
+                product = last_product
             if not OVERLAP:
-                mbarrier.arrive(empty.index(stage))
-            if SLABS == 2 or SIDE:
-                other += last * last_scale
+                mbarrier.arrive(pipeline.empty.index(stage))
+            if SLABS == 2 or PANELS == 2:
+                second_acc += last_product * last_scale
             else:
-                sums += last * last_scale
+                acc += last_product * last_scale
             last_stage, stage, phase = stage, next_stage, next_phase
         if OVERLAP:
-            mbarrier.arrive(empty.index(last_stage))
+            mbarrier.arrive(pipeline.empty.index(last_stage))
 
-        m, starts = locate_panels(tile, ring, walk, FOLD)
-        finish_slab(sums, m + ROW, starts[0], work, bias_ptr, staging, BLOCKWISE, FOLD, STORE_PARTS)
+        origin = tile_origin(tile, pipeline, schedule, FOLD)
+        m, n = origin.m + ROW, origin.n[MAIN]
+        store_slab(acc, m, n, epilogue, staging, BLOCKWISE, FOLD, STORE_PARTS)
         if SLABS == 2:
-            finish_slab(
-                other, m + ROW + SLAB, starts[0], work, bias_ptr, staging, BLOCKWISE, FOLD, STORE_PARTS
-            )
-        elif SIDE:
-            finish_slab(other, m + ROW, starts[1], work, bias_ptr, staging, BLOCKWISE, FOLD, STORE_PARTS // 2)
-    take_turn(TEAM, TEAMS == 2 and TEAM == 0)  # the other team's last
-    drain(staging, STORE_PARTS)
+            store_slab(second_acc, m + SLAB, n, epilogue, staging, BLOCKWISE, FOLD, STORE_PARTS)
+        elif PANELS == 2:
+            store_slab(second_acc, m, origin.n[SIDE], epilogue, staging, BLOCKWISE, FOLD, STORE_PARTS // 2)
+    take_turn(CONSUMER, CONSUMERS == 2 and CONSUMER == 0)  # matches consumer 1's last `pass_turn`
+    await_stores(staging, STORE_PARTS)
 
 
 @gluon.jit(do_not_specialize=["M", "group_m", "folded_k"])
@@ -221,63 +239,77 @@ def hopper_precise(
     folded_k: gl.tensor,
     FOLD: gl.constexpr,
     STAGES: gl.constexpr,
-    TEAMS: gl.constexpr,
+    CONSUMERS: gl.constexpr,
     STORE_PARTS: gl.constexpr,
     BLOCKWISE: gl.constexpr,
     PDL: gl.constexpr,
 ) -> None:
     release_next_kernel(PDL == AT_START or PDL == STAGGERED)  # noqa: SIM109 - Gluon has no `in`
-    w_descs = (w_desc,) if side_desc is None else (w_desc, side_desc)
-    ring = make_ring(x_desc, w_descs, STAGES, TEAMS)
-    ROWS: gl.constexpr = ring[0].shape[1]
-    BLOCK_K: gl.constexpr = ring[0].shape[2]
+    operands = Operands(x_desc=x_desc, w_descs=(w_desc,) if side_desc is None else (w_desc, side_desc))
+    pipeline = make_pipeline(operands, STAGES, READERS=CONSUMERS)
     if BLOCKWISE:
-        SLOTS: gl.constexpr = STAGES * BLOCK_K // GROUP
-        W_SLOTS: gl.constexpr = SLOTS * len(w_descs)
-        PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-        x_slots = gl.allocate_shared_memory(gl.float32, [SLOTS, ROWS], PLAIN)
-        w_slots = gl.allocate_shared_memory(gl.float32, [W_SLOTS, SLAB], PLAIN)
-    scales = (x_scale_ptr, w_scale_ptr, x_slots, w_slots, M, folded_k // GROUP) if BLOCKWISE else ()
-    # A panel must lie within one row of block scales, so it moves back only to the end of the last.
-    walk = plan_walk(ring, M, N, gl.cdiv(N, GROUP) * GROUP if BLOCKWISE else N, group_m, folded_k, FOLD)
-    work = x_scale_ptr, w_scale_ptr, (y_target, M, N), ring, walk
-    if TEAMS == 1:
+        ROWS: gl.constexpr = pipeline.x_stages.shape[1]
+        SLOTS: gl.constexpr = STAGES * pipeline.x_stages.shape[2] // GROUP
+        UNSWIZZLED: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+        x_slots = gl.allocate_shared_memory(gl.float32, [SLOTS, ROWS], UNSWIZZLED)
+        w_slots = gl.allocate_shared_memory(gl.float32, [SLOTS * len(pipeline.w_stages), SLAB], UNSWIZZLED)
+        scales = BlockScales(
+            x_ptr=x_scale_ptr,
+            w_ptr=w_scale_ptr,
+            x_slots=x_slots,
+            w_slots=w_slots,
+            M=M,
+            groups=folded_k // GROUP,
+        )
+        # A panel must lie within one of the weight's scale blocks. So it is shifted left only as far as the
+        # end of the last block, and not to N.
+        n_limit = gl.cdiv(N, GROUP) * GROUP
+    else:
+        scales = ()
+        n_limit = N
+    schedule = make_schedule(pipeline, M, N, n_limit, group_m, folded_k, FOLD)
+    epilogue = Epilogue(
+        x_scale_ptr=x_scale_ptr, w_scale_ptr=w_scale_ptr, y_target=y_target, M=M, N=N, bias_ptr=bias_ptr
+    )
+    # The first partition keeps the launch's warps. The lists give the other partitions' warps and registers.
+    if CONSUMERS == 1:
         gl.warp_specialize(
             [
-                (compute_tiles, (work, bias_ptr, scales, 0, TEAMS, FOLD, STORE_PARTS, PDL)),
-                (load_tiles, (x_desc, w_descs, ring, walk, scales, FOLD, PDL)),
+                (consumer, (epilogue, pipeline, schedule, scales, 0, CONSUMERS, FOLD, STORE_PARTS, PDL)),
+                (producer_warp, (operands, pipeline, schedule, scales, FOLD, PDL)),
             ],
             [1],
-            [LOADER_REGISTERS],
+            [PRODUCER_REGISTERS],
         )
     else:
         gl.warp_specialize(
             [
-                (compute_tiles, (work, bias_ptr, scales, 0, TEAMS, FOLD, STORE_PARTS, PDL)),
-                (compute_tiles, (work, bias_ptr, scales, 1, TEAMS, FOLD, STORE_PARTS, PDL)),
-                (load_tiles, (x_desc, w_descs, ring, walk, scales, FOLD, PDL)),
+                (consumer, (epilogue, pipeline, schedule, scales, 0, CONSUMERS, FOLD, STORE_PARTS, PDL)),
+                (consumer, (epilogue, pipeline, schedule, scales, 1, CONSUMERS, FOLD, STORE_PARTS, PDL)),
+                (producer_warp, (operands, pipeline, schedule, scales, FOLD, PDL)),
             ],
             [4, 1],
-            [TEAM_REGISTERS, LOADER_REGISTERS],
+            [CONSUMER_REGISTERS, PRODUCER_REGISTERS],
         )
 
 
 def _registers(p: Params) -> int:
-    """Registers a thread at launch. One team takes few, to leave room for the kernels before and after."""
-    return ALL_REGISTERS if p["teams"] == 2 else 144 if sums_per_thread(p) > 96 else 104
+    """Registers per thread at launch. The producer warp's warpgroup then gives most of its share away."""
+    if p["teams"] == 2:
+        return MAX_LAUNCH_REGISTERS
+    # Few enough that the previous and the next kernel fit on the SM beside this one, as PDL needs.
+    return 144 if sums_per_thread(p) > 96 else 104
 
 
 class Plan(PipelinePlan):
     def __init__(self, p: Params, problem: Problem, device: Device) -> None:
-        super().__init__(p, problem, device, SLAB.value)
-        self.launch = Launcher(
+        super().__init__(
             hopper_precise,
+            p,
+            problem,
+            device,
+            store_rows=SLAB.value,
             warps=4,
-            pdl=p["pdl"],
             maxnreg=_registers(p),
-            FOLD=p["fold"],
-            STAGES=p["stages"],
-            TEAMS=p["teams"],
-            STORE_PARTS=p["store_parts"],
             BLOCKWISE=problem.blockwise,
         )

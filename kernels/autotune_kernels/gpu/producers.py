@@ -1,10 +1,10 @@
-"""Kernels that compute a layer's input and quantize it in the same pass."""
+"""The fused producers: kernels that compute a layer's input and quantize it in the same pass."""
 
 import torch
 import triton
 import triton.language as tl
 
-from autotune_kernels.gpu.common import start_producer
+from autotune_kernels.gpu.common import start_quantizer
 from autotune_kernels.gpu.launcher import Launcher
 from autotune_kernels.gpu.quantize import Blocks, store_quantized
 from autotune_kernels.problem import Scaling
@@ -18,7 +18,7 @@ def silu_mul(operands: tl.tuple, row: tl.tensor, k: tl.tensor, K: tl.constexpr) 
     gate_ptr, gate_stride, up_ptr, up_stride = operands
     gate = tl.load(gate_ptr + row * gate_stride + k, k < K, 0.0).to(tl.float32)
     up = tl.load(up_ptr + row * up_stride + k, k < K, 0.0).to(tl.float32)
-    # The sigmoid, as a reciprocal square root squared: that is one instruction where a division is several.
+    # The sigmoid's 1 / d is computed as rsqrt(d) ** 2: rsqrt is one instruction, and a division is several.
     root = tl.rsqrt(1.0 + tl.exp2(-LOG2_E * gate))
     return gate * root * root * up
 
@@ -39,14 +39,15 @@ def silu_mul_quantize(
     SCALING: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    start_producer(M, PDL)
+    start_quantizer(M, PDL)
     scale = None if static_scale_ptr is None else tl.load(static_scale_ptr)
     operands = gate_ptr, GATE_STRIDE, up_ptr, UP_STRIDE
     store_quantized(silu_mul, operands, q_ptr, scale_ptr, scale, M, K, PADDED_K, BLOCK, SCALING)
 
 
 @triton.jit
-def held(values: tl.tensor, row: tl.tensor, k: tl.tensor, K: tl.constexpr) -> tl.tensor:
+def from_registers(values: tl.tensor, row: tl.tensor, k: tl.tensor, K: tl.constexpr) -> tl.tensor:
+    """The PRODUCE function for a row that has been computed already."""
     return values
 
 
@@ -69,28 +70,29 @@ def rms_norm_quantize(
     SCALING: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """One program a row, which BLOCK covers."""
-    start_producer(M, PDL)
+    """One program per row, so BLOCK must cover K. With a residual, `x + residual` goes to `total_ptr`."""
+    start_quantizer(M, PDL)
     row = tl.program_id(0).to(tl.int64)
     k = tl.arange(0, BLOCK)
-    # With a residual, `x` is not read again. Where the four tensors just overflow L2, it should be what goes.
+    # With a residual, no later kernel reads `x`. If the two inputs and two outputs just overflow L2, it is
+    # the one to evict.
     X_POLICY: tl.constexpr = "" if residual_ptr is None else "evict_first"
     x = tl.load(x_ptr + row * X_STRIDE + k, k < K, 0.0, eviction_policy=X_POLICY)
     gain = tl.load(gain_ptr + k, k < K, 0.0, eviction_policy="evict_last")
     scale = None if static_scale_ptr is None else tl.load(static_scale_ptr)
     if residual_ptr is not None:
-        # The sum is normalized as it is stored, in 16 bits, just as separate kernels would have it.
+        # The sum is rounded to 16 bits before the norm, to match an unfused add followed by a norm.
         residual = tl.load(residual_ptr + row * RESIDUAL_STRIDE + k, k < K, 0.0)
         x = (x.to(tl.float32) + residual.to(tl.float32)).to(x.dtype)
         tl.store(total_ptr + row * K + k, x, k < K)
     x = x.to(tl.float32)
     normed = x * tl.rsqrt(tl.sum(x * x) / K + eps) * gain.to(tl.float32)
     normed = tl.where(k < K, normed, 0.0)  # a NaN in the row must not reach its padding
-    store_quantized(held, normed, q_ptr, scale_ptr, scale, M, K, PADDED_K, BLOCK, SCALING)
+    store_quantized(from_registers, normed, q_ptr, scale_ptr, scale, M, K, PADDED_K, BLOCK, SCALING)
 
 
 class SiluMul:
-    """Bound to the strides, types and alignment of its first call's arguments."""
+    """`silu(gate) * up`, quantized. Later calls must match the first's strides, types and alignment."""
 
     def __init__(self, k: int, scaling: Scaling, pdl: int, gate_stride: int, up_stride: int) -> None:
         self._blocks = Blocks(k, scaling, inputs=2)
@@ -105,7 +107,7 @@ class SiluMul:
 
 
 class RmsNorm:
-    """For rows of up to MAX_BLOCK. Bound to its first call's strides, types and alignment."""
+    """RMSNorm, quantized, for K up to MAX_BLOCK. Later calls must match the first, as in `SiluMul`."""
 
     def __init__(self, k: int, scaling: Scaling, pdl: int, x_stride: int, residual_stride: int) -> None:
         self._blocks = Blocks(k, scaling, whole_rows=True)

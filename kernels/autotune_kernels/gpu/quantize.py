@@ -8,7 +8,7 @@ import triton.language as tl
 
 from autotune_kernels import reference
 from autotune_kernels.families.spec import covering
-from autotune_kernels.gpu.common import FP8_MAX, GROUP, start_producer
+from autotune_kernels.gpu.common import FP8_MAX, GROUP, compute_cache_keys, start_quantizer
 from autotune_kernels.gpu.launcher import Launcher
 from autotune_kernels.launch_log import scratch
 from autotune_kernels.problem import Scaling, cdiv, next_power_of_2, pad_k
@@ -16,23 +16,25 @@ from autotune_kernels.reference import Quantized
 
 MIN_AMAX = tl.constexpr(reference.MIN_AMAX)
 
-# The longest row that one program holds in registers. A longer one is read twice.
+# Values per program and per thread, where a program needs a whole row. MAX_BLOCK is what the largest program,
+# of 1,024 threads, holds in registers. A longer row is read twice: for its maximum, and then to quantize it.
 MAX_BLOCK = 32768
-PER_THREAD = 32
-FLAT_BLOCK = 2048
-FLAT_PER_THREAD = 16
+ROW_VALUES_PER_THREAD = 32
+# The same, where a row can be split among programs.
+SPLIT_BLOCK = 2048
+SPLIT_VALUES_PER_THREAD = 16
 
 
 @triton.jit
 def locate_block(PADDED_K: tl.constexpr, BLOCK: tl.constexpr, SCALING: tl.constexpr) -> tl.tuple:
-    """This program's row, and the first column of its block. A scale a token needs the whole row."""
+    """This program's row and first column. With one scale per token, a program takes the whole row."""
     BLOCKS: tl.constexpr = 1 if SCALING == "token" else (PADDED_K + BLOCK - 1) // BLOCK
     return (tl.program_id(0) // BLOCKS).to(tl.int64), tl.program_id(0) % BLOCKS * BLOCK
 
 
 @triton.jit
 def clear_block(q_ptr: tl.tensor, PADDED_K: tl.constexpr, BLOCK: tl.constexpr, SCALING: tl.constexpr) -> None:
-    """Zeroes this program's block of a row past M."""
+    """Zeroes this program's block of one of the padding rows that follow the M real ones."""
     row, first = locate_block(PADDED_K, BLOCK, SCALING)
     for start in tl.static_range(0, PADDED_K if SCALING == "token" else 1, BLOCK):
         k = first + start + tl.arange(0, BLOCK)
@@ -52,13 +54,17 @@ def store_quantized(
     BLOCK: tl.constexpr,
     SCALING: tl.constexpr,
 ) -> None:
-    """Quantizes this program's block of `PRODUCE(operands, row, k, K)`, which is FP32 and zero past K."""
+    """Quantizes this program's block, and stores its FP8 values and its scales.
+
+    `PRODUCE(operands, row, k, K)` must return the FP32 values at columns `k` of a row, and zeros past K.
+    """
     row, first = locate_block(PADDED_K, BLOCK, SCALING)
     k = first + tl.arange(0, BLOCK)
     q_ptr += row * PADDED_K
     values = PRODUCE(operands, row, k, K)
 
-    # Every inverse is rounded as torch rounds it: 16-bit inputs often land on a tie between two FP8 values.
+    # `div_rn` rounds each inverse scale exactly as torch does. 16-bit inputs often land halfway between two
+    # FP8 values, where the inverse's last bit decides the result.
     if SCALING == "token":
         amax = tl.maximum(tl.max(tl.abs(values)), MIN_AMAX)
         for start in tl.static_range(BLOCK, PADDED_K, BLOCK):
@@ -97,20 +103,26 @@ def quantize_rows(
     M: tl.tensor,
     counter_ptr: tl.tensor,
     counter_count: tl.tensor,
-    CANDIDATES: tl.constexpr,
+    STATIC_SCALES: tl.constexpr,
     K: tl.constexpr,
     PADDED_K: tl.constexpr,
     BLOCK: tl.constexpr,
     SCALING: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A static scale is the largest of the CANDIDATES values at `static_scale_ptr`."""
-    start_producer(M, PDL)
-    if locate_block(PADDED_K, BLOCK, SCALING)[0] >= M:
+    """Quantizes `x[M, K]`, zeroes any padding rows after it, and zeroes the next GEMM's split-K counters.
+
+    With static scaling, the scale is the largest of the STATIC_SCALES values at `static_scale_ptr`.
+    """
+    start_quantizer(M, PDL)
+    row, _ = locate_block(PADDED_K, BLOCK, SCALING)
+    if row >= M:
         clear_block(q_ptr, PADDED_K, BLOCK, SCALING)
     else:
         scale = (
-            None if static_scale_ptr is None else tl.max(tl.load(static_scale_ptr + tl.arange(0, CANDIDATES)))
+            None
+            if static_scale_ptr is None
+            else tl.max(tl.load(static_scale_ptr + tl.arange(0, STATIC_SCALES)))
         )
         store_quantized(read_row, x_ptr, q_ptr, scale_ptr, scale, M, K, PADDED_K, BLOCK, SCALING)
 
@@ -124,11 +136,12 @@ class Blocks:
     """How a kernel that ends in `store_quantized` splits its rows among programs."""
 
     def __init__(self, k: int, scaling: Scaling, whole_rows: bool = False, inputs: int = 1) -> None:
+        """`whole_rows` keeps a row in one program for any scaling. The kernel reads `inputs` tensors."""
         self._padded_k = pad_k(k)
         self._groups = (self._padded_k // GROUP.value,) if scaling == "group" else ()
         whole_rows = whole_rows or scaling == "token"
-        block = min(next_power_of_2(self._padded_k), MAX_BLOCK if whole_rows else FLAT_BLOCK // inputs)
-        per_thread = PER_THREAD if whole_rows else FLAT_PER_THREAD // inputs
+        block = min(next_power_of_2(self._padded_k), MAX_BLOCK if whole_rows else SPLIT_BLOCK // inputs)
+        per_thread = ROW_VALUES_PER_THREAD if whole_rows else SPLIT_VALUES_PER_THREAD // inputs
         self.per_row = 1 if whole_rows else cdiv(self._padded_k, block)
         self.keywords: dict[str, Any] = {
             "warps": min(max(block // (32 * per_thread), 1), 32),
@@ -139,9 +152,13 @@ class Blocks:
         }
 
     def allocate(self, like: torch.Tensor, m: int, rows: int | None = None) -> Quantized:
-        """`rows` of values; or M of them, with unwritten room behind to fill any GEMM's last tile."""
-        held = rows or _whole_tiles(m, covering(m, 64, 256))
-        values = scratch(like, (held, self._padded_k), reference.FP8)
+        """Room for `m` tokens, padded to `rows` rows of values.
+
+        Without `rows` the values have `m` rows, but their storage goes on to the end of any GEMM's last
+        tile, so that `_extend_to_whole_tiles` can pad them later without a copy.
+        """
+        capacity = rows or _whole_tiles(m, covering(m, 64, 256))
+        values = scratch(like, (capacity, self._padded_k), reference.FP8)
         return Quantized(values if rows else values[:m], scratch(like, (*self._groups, m), torch.float32))
 
 
@@ -150,17 +167,18 @@ def _whole_tiles(m: int, tile_rows: int) -> int:
 
 
 class Quantizer:
-    """TMA is slow to load a tile that crosses its tensor's edge, so the values fill whole tiles of rows.
+    """Quantizes a GEMM's activations, and pads them to a multiple of `tile_rows` rows.
 
-    `tile_rows` is None where the kernel that will read them is not known.
+    The padding is for TMA, which is slow to load a tile that crosses its tensor's edge. Pass None for
+    `tile_rows` if the GEMM is not known yet. `static_scales` is the length of the `static_scale` tensor.
     """
 
     def __init__(
-        self, k: int, scaling: Scaling, pdl: int, candidates: int = 1, tile_rows: int | None = 1
+        self, k: int, scaling: Scaling, pdl: int, static_scales: int = 1, tile_rows: int | None = 1
     ) -> None:
         self._tile_rows = tile_rows
         self._blocks = Blocks(k, scaling)
-        self.launch = Launcher(quantize_rows, pdl=pdl, CANDIDATES=candidates, **self._blocks.keywords)
+        self.launch = Launcher(quantize_rows, pdl=pdl, STATIC_SCALES=static_scales, **self._blocks.keywords)
 
     def __call__(
         self,
@@ -168,21 +186,27 @@ class Quantizer:
         static_scale: torch.Tensor | None,
         counters: torch.Tensor | None = None,
     ) -> Quantized:
-        """Quantizes a 16-bit `x[M, K]` and zeroes `counters` in one launch. An FP8 `x` gets neither."""
+        """Quantizes a 16-bit `x[M, K]` and zeroes `counters`, in one launch. An FP8 `x` is only padded."""
         if isinstance(x, Quantized):
-            return Quantized(_extended(x.values, self._tile_rows or 1), x.scale)
+            return Quantized(_extend_to_whole_tiles(x.values, self._tile_rows or 1), x.scale)
         m = x.shape[0]
-        rows = self._tile_rows and _whole_tiles(m, self._tile_rows)
+        rows = _whole_tiles(m, self._tile_rows) if self._tile_rows else None
         out = self._blocks.allocate(x, m, rows)
         count = 0 if counters is None else counters.shape[0]
         self.launch((rows or m) * self._blocks.per_row, x, *out, static_scale, m, counters, count)
         return out
 
 
-def _extended(values: torch.Tensor, tile_rows: int) -> torch.Tensor:
-    """`values` up to whole tiles, as far as its memory goes. What the added rows hold reaches no output."""
+def _extend_to_whole_tiles(values: torch.Tensor, tile_rows: int) -> torch.Tensor:
+    """A view of `values` with rows added up to a multiple of `tile_rows`, as far as its storage allows.
+
+    The added rows may hold anything: they only affect output rows past M, which are never stored.
+    """
     m, width = values.shape
     if m % tile_rows == 0:
         return values
-    held = (values.untyped_storage().nbytes() - int(values.storage_offset())) // width
-    return values.as_strided((min(_whole_tiles(m, tile_rows), held), width), (width, 1))
+    capacity = (values.untyped_storage().nbytes() - int(values.storage_offset())) // width
+    return values.as_strided((min(_whole_tiles(m, tile_rows), capacity), width), (width, 1))
+
+
+compute_cache_keys(globals())

@@ -1,4 +1,4 @@
-"""Launcher of the `scaled_mm` family."""
+"""The `scaled_mm` family: our quantizer, then cuBLASLt through `torch._scaled_mm`."""
 
 import torch
 import triton
@@ -12,7 +12,7 @@ from autotune_kernels.gpu.quantize import MIN_AMAX, Quantizer
 from autotune_kernels.problem import Problem
 from autotune_kernels.reference import Quantized, Weight
 
-_SCANNERS = 512
+_SCAN_PROGRAMS = 512
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -24,7 +24,10 @@ def scan_scales(
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Each program writes the scale that its share of `x` calls for. The largest is the tensor's."""
+    """The first pass of dynamic per-tensor quantization.
+
+    Each program writes the scale that its share of `x` needs. The quantizer then uses the largest of them.
+    """
     release_next_kernel(PDL)
     await_previous_kernel(PDL)
     count = M.to(tl.int64) * K
@@ -42,7 +45,7 @@ class Plan:
         self._scan = None
         if p["per_tensor"] and not problem.static:
             self._scan = Launcher(scan_scales, warps=8, pdl=p["pdl"], K=problem.k, BLOCK=8192)
-            self._quantize = Quantizer(problem.k, "static", p["pdl"], _SCANNERS)
+            self._quantize = Quantizer(problem.k, "static", p["pdl"], _SCAN_PROGRAMS)
         else:
             self._quantize = Quantizer(problem.k, problem.scaling, p["pdl"])
         self.launch = self._quantize.launch
@@ -52,10 +55,10 @@ class Plan:
     ) -> None:
         per_tensor, static_scale = self._per_tensor, weight.input_scale
         if self._scan and isinstance(x, Quantized):
-            per_tensor = False  # it came with a scale a token
+            per_tensor = False  # it was quantized elsewhere, with one scale per token
         elif self._scan:
-            static_scale = y.new_empty(_SCANNERS, dtype=torch.float32)
-            self._scan(_SCANNERS, x, static_scale, y.shape[0])
+            static_scale = y.new_empty(_SCAN_PROGRAMS, dtype=torch.float32)
+            self._scan(_SCAN_PROGRAMS, x, static_scale, y.shape[0])
         values, scale = self._quantize(x, static_scale)
         if not y.is_meta:
             scales = (scale[0], weight.scale[0]) if per_tensor else (scale[:, None], weight.scale[None, :])

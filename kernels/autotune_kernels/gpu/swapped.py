@@ -1,4 +1,4 @@
-"""Device code of the `swapped` family."""
+"""Device code of the `swapped` family, which computes `weight @ x.T` and stores it transposed."""
 
 import math
 
@@ -10,11 +10,11 @@ from autotune_kernels.config import Params
 from autotune_kernels.device import Device
 from autotune_kernels.gpu.common import (
     GROUP,
+    apply_scales_and_bias,
     await_previous_kernel,
     prefetch_to_l2,
     release_next_kernel,
     saturate,
-    scale_and_shift,
     store_tile,
 )
 from autotune_kernels.gpu.launcher import Launcher
@@ -26,10 +26,10 @@ from autotune_kernels.reference import Quantized, Weight
 
 @triton.jit
 def fp8_to_bf16(w: tl.tensor) -> tl.tensor:
-    """Exact, and much faster than the conversion instructions, which go through FP16 one value at a time.
+    """An exact conversion, much faster than the built-in one, which goes through FP16 one value at a time.
 
     Each byte is sign-extended to 16 bits and moved so that its exponent and mantissa sit at the bottom of
-    BF16's exponent and the top of its mantissa. Multiplying by 2**120 then mends the exponent's bias.
+    BF16's exponent and the top of its mantissa. Multiplying by 2**120 then corrects the exponent's bias.
     """
     return tl.inline_asm_elementwise(
         """{
@@ -74,35 +74,37 @@ def swapped(
     BLOCK_K: tl.constexpr,
     FOLD: tl.constexpr,
     SPLIT_K: tl.constexpr,
-    IMPRECISE_RUN: tl.constexpr,
+    MAX_IMPRECISE_ACC: tl.constexpr,
     BLOCKWISE: tl.constexpr,
     PREFETCH_LINES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """With FOLD > 1, each row of both operands takes FOLD tile rows, one for each of FOLD stretches of K.
+    """One program computes a `[BLOCK_N, BLOCK_M]` tile, over one of SPLIT_K parts of K.
 
-    The products of like stretches are summed and the rest are dropped. That is split-K inside one program:
-    it spends idle tensor-core work to give a narrow layer more programs, with no trip through memory.
+    With FOLD > 1, each row of both operands takes FOLD tile rows, each holding a different segment of K.
+    The products of matching segments are added and the others discarded. That is split-K inside a program:
+    it spends idle tensor-core time to give a narrow layer more programs, with no reduction through memory.
 
     `x_scale_ptr` holds the scales of an FP8 `x`, or the static scale at which a 16-bit one saturates.
     """
     QUANTIZED: tl.constexpr = x_ptr.dtype.element_ty == tl.float8e4nv
-    RUN: tl.constexpr = IMPRECISE_RUN if QUANTIZED else None
+    PROMOTE_EVERY: tl.constexpr = MAX_IMPRECISE_ACC if QUANTIZED else None
     STEP: tl.constexpr = FOLD * BLOCK_K
     release_next_kernel(PDL)
-    # Rounding K changes nothing, but lets the compiler use wide loads.
+    # K is a multiple of K_ALIGNMENT already. Rounding it tells the compiler so, which allows vector loads.
     x_width = padded_k if QUANTIZED else K // K_ALIGNMENT * K_ALIGNMENT
-    span = tl.cdiv(padded_k, SPLIT_K * STEP) * STEP
+    k_per_split = tl.cdiv(padded_k, SPLIT_K * STEP) * STEP
     tile = tl.program_id(0) // SPLIT_K
     split = tl.program_id(0) % SPLIT_K
     tiles_m = tl.cdiv(M, BLOCK_M)
     first_m = tile % tiles_m * BLOCK_M
     first_n = tile // tiles_m * BLOCK_N
-    first_k = split * span
+    first_k = split * k_per_split
     m = first_m + tl.arange(0, BLOCK_M)[None, :]
     n = first_n + tl.arange(0, BLOCK_N)[:, None]
 
     if PREFETCH_LINES:
+        # While the previous kernel runs, bring the first 128-byte cache lines of each weight row into L2.
         lines = tl.minimum(first_k + tl.arange(0, PREFETCH_LINES) * 128, padded_k - 128)
         prefetch_to_l2(w_ptr + tl.minimum(n, N - 1).to(tl.int64) * padded_k + lines[None, :])
     w_scale = 1.0 if BLOCKWISE else tl.load(w_scale_ptr + n, n < N)
@@ -117,8 +119,8 @@ def swapped(
     w_ptrs = w_ptr + tl.minimum(first_n + row // FOLD, N - 1).to(tl.int64) * padded_k + w_k
     x_ptrs = x_ptr + x_m.to(tl.int64) * x_width + x_k
 
-    sums = tl.zeros((BLOCK_N * FOLD, BLOCK_M * FOLD), tl.float32)
-    for start in range(0, span, STEP):
+    acc = tl.zeros((BLOCK_N * FOLD, BLOCK_M * FOLD), tl.float32)
+    for start in range(0, k_per_split, STEP):
         if EVEN_K:
             w = tl.load(w_ptrs + start)
             x = tl.load(x_ptrs + start, x_m < M, 0.0)
@@ -133,27 +135,27 @@ def swapped(
             scale = tl.load(w_scale_ptr + first_n // GROUP * (padded_k // GROUP) + group)
             if QUANTIZED:
                 scale *= tl.load(x_scale_ptr + group.to(tl.int64) * M + tl.minimum(x_m, M - 1))
-            sums += tl.dot(w, x, out_dtype=tl.float32) * scale
+            acc += tl.dot(w, x, out_dtype=tl.float32) * scale
         else:
-            sums = tl.dot(w, x, sums, max_num_imprecise_acc=RUN, out_dtype=tl.float32)
+            acc = tl.dot(w, x, acc, max_num_imprecise_acc=PROMOTE_EVERY, out_dtype=tl.float32)
     if FOLD > 1:
-        sums = tl.where(row % FOLD == column % FOLD, sums, 0.0)
-        sums = tl.sum(tl.sum(tl.reshape(sums, (BLOCK_N, FOLD, BLOCK_M, FOLD)), 3), 1)
+        acc = tl.where(row % FOLD == column % FOLD, acc, 0.0)
+        acc = tl.sum(tl.sum(tl.reshape(acc, (BLOCK_N, FOLD, BLOCK_M, FOLD)), 3), 1)
 
-    finishes = True
+    stores_output = True
     if SPLIT_K > 1:
         # The last program to arrive adds the parts in a fixed order, so the result is the same every time.
         AREA: tl.constexpr = BLOCK_N * BLOCK_M
         parts = partial_ptr + tile.to(tl.int64) * (SPLIT_K * AREA) + (n - first_n) * BLOCK_M + (m - first_m)
-        tl.store(parts + split * AREA, sums)
+        tl.store(parts + split * AREA, acc)
         tl.debug_barrier()
-        finishes = tl.atomic_add(counter_ptr + tile, 1, sem="acq_rel") == SPLIT_K - 1
-        if finishes:
-            sums = tl.load(parts, cache_modifier=".cg")
+        stores_output = tl.atomic_add(counter_ptr + tile, 1, sem="acq_rel") == SPLIT_K - 1
+        if stores_output:
+            acc = tl.load(parts, cache_modifier=".cg")
             for part in tl.static_range(1, SPLIT_K):
-                sums += tl.load(parts + part * AREA, cache_modifier=".cg")
-    if finishes:
-        store_tile(y_ptr, scale_and_shift(sums, x_scale, w_scale, bias_ptr, n, N), m, n, M, N)
+                acc += tl.load(parts + part * AREA, cache_modifier=".cg")
+    if stores_output:
+        store_tile(y_ptr, apply_scales_and_bias(acc, x_scale, w_scale, bias_ptr, n, N), m, n, M, N)
 
 
 class Plan:
@@ -177,9 +179,9 @@ class Plan:
             BLOCK_K=p["block_k"],
             FOLD=p["fold"],
             SPLIT_K=p["split_k"],
-            IMPRECISE_RUN=128 if problem.precise else None,
+            MAX_IMPRECISE_ACC=128 if problem.precise else None,
             BLOCKWISE=problem.blockwise,
-            PREFETCH_LINES=p["prefetch"] * 512 // p["block_n"],
+            PREFETCH_LINES=512 // p["block_n"] if p["prefetch"] else 0,
         )
 
     def __call__(
@@ -193,7 +195,7 @@ class Plan:
             if isinstance(x, Quantized):
                 counters = y.new_zeros(tiles, dtype=torch.int32)
             else:
-                counters = scratch(y, (tiles,), torch.int32)  # which the quantizer clears
+                counters = scratch(y, (tiles,), torch.int32)  # the quantizer zeroes them
         if self._quantize:
             x = self._quantize(x, weight.input_scale, counters)
         source = x if isinstance(x, Quantized) else (x, weight.input_scale)

@@ -1,4 +1,4 @@
-"""Device code of the `tiled` family."""
+"""Device code of the `tiled` family: a conventional GEMM, pipelined by Triton."""
 
 import torch
 import triton
@@ -9,10 +9,10 @@ from autotune_kernels.config import Params
 from autotune_kernels.device import Device
 from autotune_kernels.gpu.common import (
     GROUP,
+    apply_scales_and_bias,
     await_previous_kernel,
     locate_tile,
     release_next_kernel,
-    scale_and_shift,
     store_tile,
 )
 from autotune_kernels.gpu.launcher import Launcher, persistent_programs
@@ -38,7 +38,7 @@ def tiled(
     BLOCK_K: tl.constexpr,
     TMA_LOAD: tl.constexpr,
     TMA_STORE: tl.constexpr,
-    IMPRECISE_RUN: tl.constexpr,
+    MAX_IMPRECISE_ACC: tl.constexpr,
     BLOCKWISE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -51,13 +51,13 @@ def tiled(
         tile_m, tile_n = locate_tile(tile, tiles_m, tiles_n, group_m)
         m = tile_m * BLOCK_M + tl.arange(0, BLOCK_M)
         n = tile_n * BLOCK_N + tl.arange(0, BLOCK_N)
-        sums = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         for step in range(padded_k // BLOCK_K):
             if TMA_LOAD:
                 x = x_source.load([tile_m * BLOCK_M, step * BLOCK_K])
                 w = w_source.load([tile_n * BLOCK_N, step * BLOCK_K])
             else:
-                # Rows past the edge repeat the last one, which needs no mask; they are never stored.
+                # Rows past the edge read the last row again, to avoid a mask. They are never stored.
                 k = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
                 x = tl.load(x_source + tl.minimum(m, M - 1).to(tl.int64)[:, None] * padded_k + k)
                 w = tl.load(w_source + tl.minimum(n, N - 1).to(tl.int64)[:, None] * padded_k + k)
@@ -65,12 +65,12 @@ def tiled(
                 group = step * BLOCK_K // GROUP
                 scale = tl.load(x_scale_ptr + tl.cast(group, tl.int64) * M + tl.minimum(m, M - 1))
                 scale *= tl.load(w_scale_ptr + tile_n * BLOCK_N // GROUP * (padded_k // GROUP) + group)
-                sums += tl.dot(x, w.T, out_dtype=tl.float32) * scale[:, None]
+                acc += tl.dot(x, w.T, out_dtype=tl.float32) * scale[:, None]
             else:
-                sums = tl.dot(x, w.T, sums, max_num_imprecise_acc=IMPRECISE_RUN, out_dtype=tl.float32)
+                acc = tl.dot(x, w.T, acc, max_num_imprecise_acc=MAX_IMPRECISE_ACC, out_dtype=tl.float32)
         x_scale = 1.0 if BLOCKWISE else tl.load(x_scale_ptr + m, m < M)[:, None]
         w_scale = 1.0 if BLOCKWISE else tl.load(w_scale_ptr + n, n < N)[None, :]
-        y = scale_and_shift(sums, x_scale, w_scale, bias_ptr, n[None, :], N)
+        y = apply_scales_and_bias(acc, x_scale, w_scale, bias_ptr, n[None, :], N)
         if TMA_STORE:
             y_target.store([tile_m * BLOCK_M, tile_n * BLOCK_N], y.to(y_target.dtype))
         else:
@@ -81,7 +81,8 @@ class Plan:
     def __init__(self, p: Params, problem: Problem, device: Device) -> None:
         self._p = p
         self._sm_count = device.sm_count
-        self._tma_store = bool(p["tma"]) and problem.n % 8 == 0  # TMA needs rows of whole 16 bytes
+        # TMA needs the output's row stride to be a multiple of 16 bytes.
+        self._tma_store = bool(p["tma"]) and problem.n % 8 == 0
         self._quantize = Quantizer(
             problem.k, problem.scaling, p["pdl"], tile_rows=p["block_m"] if p["tma"] else 1
         )
@@ -95,7 +96,7 @@ class Plan:
             BLOCK_K=p["block_k"],
             TMA_LOAD=bool(p["tma"]),
             TMA_STORE=self._tma_store,
-            IMPRECISE_RUN=p["block_k"] if problem.precise else None,
+            MAX_IMPRECISE_ACC=p["block_k"] if problem.precise else None,
             BLOCKWISE=problem.blockwise,
         )
 
