@@ -1,4 +1,4 @@
-"""One row at a time on CUDA cores: for the smallest M, where only the weight's bytes count."""
+"""Matrix-vector products on CUDA cores, for the smallest M, where reading the weight takes all the time."""
 
 from __future__ import annotations
 
@@ -21,15 +21,15 @@ class Gemv(DenseFamily):
 
     def why_illegal(self, p: Params, problem: Problem, device: Device) -> str | None:
         if cdiv(problem.k, p["block_k"]) > 32:
-            return "more than 32 steps along K, which are all unrolled"
+            return "the loop over K is fully unrolled, and may have at most 32 steps"
         if not 8 <= p["block_n"] * p["block_k"] // (32 * p["warps"]) <= 64:
-            return "a thread must hold 8 to 64 sums"
+            return "each thread must hold 8 to 64 accumulator values in its registers"
         return None
 
     def suits(self, p: Params, problem: Problem, m: int, device: Device) -> bool:
-        # Each row reads the weight again, from L2: only a small weight can afford several rows.
+        # Each token reads the whole weight again, from L2, so only a small weight can afford several.
         few_rows = m <= 2 or (m <= 16 and m * problem.n * problem.k <= 32 << 20)
-        # The steps are unrolled, and more of them take several times as long to compile for no gain.
+        # More than 16 unrolled steps take several times as long to compile, and run no faster.
         shortest = covering(cdiv(problem.k, 16), 256, 4096)
         return few_rows and shortest <= p["block_k"] <= covering(problem.k, 256, 4096)
 

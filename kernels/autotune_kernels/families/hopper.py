@@ -1,4 +1,4 @@
-"""A warp-specialized Gluon kernel for Hopper: one warp feeds TMA tiles to `wgmma` teams."""
+"""A warp-specialized Gluon kernel for Hopper: a producer warp loads by TMA, and consumers run wgmma."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from autotune_kernels.problem import Problem
 
 
 def sums_per_thread(p: Params) -> int:
+    """The registers that a consumer's thread needs for the accumulator."""
     return p["block_m"] * p["block_n"] * p["fold"] ** 2 // (32 * p["warps"])
 
 
@@ -22,21 +23,21 @@ class Hopper(pipeline.PipelineFamily):
         if problem.precise:
             return "it has only fast accumulation"
         if p["block_m"] * p["fold"] < 16 * p["warps"]:
-            return "each warp needs 16 rows"
+            return "wgmma gives each warp 16 rows, and the tile has too few"
         if p["teams"] * p["warps"] > 8:
-            return "more than 8 math warps leave each too few registers"
+            return "more than 8 consumer warps would leave each thread too few registers"
         if sums_per_thread(p) > 128:
             return "the accumulator does not fit in registers"
         return super().why_illegal(p, problem, device)
 
     def suits(self, p: Params, problem: Problem, m: int, device: Device) -> bool:
-        # A second team needs a second tile to work on.
+        # Two consumers take alternate tiles, so the second is idle unless some program has two tiles.
         busy = p["teams"] == 1 or pipeline.tiles(p, problem, m) > device.sm_count
         return busy and super().suits(p, problem, m, device)
 
     def seeds(self, problem: Problem, m: int, device: Device) -> list[Params]:
         return [
-            self.deepest(p | {"teams": 1, "warps": 8 if p["block_n"] > 128 else 4}, problem, m, device)
+            self.with_stages(p | {"teams": 1, "warps": 8 if p["block_n"] > 128 else 4}, problem, m, device)
             for p in pipeline.seeds(problem, m, device, largest=(128, 256))
         ]
 

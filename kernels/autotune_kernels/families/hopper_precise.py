@@ -11,11 +11,12 @@ from autotune_kernels.problem import GROUP, Problem
 
 
 def _slabs(p: Params) -> int:
+    """A consumer's share of the tile, in slabs of the 64 rows that one wgmma multiplies."""
     return p["block_m"] * p["fold"] // (64 * p["teams"])
 
 
 def sums_per_thread(p: Params) -> int:
-    """Registers for the running sums, and for the products that are in flight."""
+    """The registers that a consumer's thread needs for its accumulators and the products in flight."""
     return p["block_n"] * p["fold"] // 2 * (_slabs(p) + p["block_k"] // GROUP)
 
 
@@ -26,22 +27,24 @@ class HopperPrecise(pipeline.PipelineFamily):
     def why_illegal(self, p: Params, problem: Problem, device: Device) -> str | None:
         if not problem.precise:
             return "it has only precise accumulation"
-        products = _slabs(p) * p["block_k"] // GROUP * (1 + pipeline.has_side_panel(p))
-        if _slabs(p) not in (1, 2) or products > 2:
-            return "a team takes one or two slabs of 64 rows, and two products a stage at most"
+        if _slabs(p) not in (1, 2):
+            return "each consumer warpgroup must get 64 or 128 of the tile's rows"
+        if _slabs(p) * p["block_k"] // GROUP * pipeline.panels(p) > 2:
+            return "a consumer can have only one of: 128 rows, a block_k of 256, a side panel"
         if pipeline.main_columns(p) * p["fold"] > 128:
             return "the accumulator does not fit in registers"
         if problem.blockwise and problem.padded_k % (GROUP * p["fold"]):
-            return "a fold must not cut through a block"
+            return "folding must split K at a multiple of 128, where the block scales change"
         return super().why_illegal(p, problem, device)
 
     def seeds(self, problem: Problem, m: int, device: Device) -> list[Params]:
         return [
-            self.deepest(p | {"teams": 1 + (p["block_m"] > 64)}, problem, m, device)
+            self.with_stages(p | {"teams": 2 if p["block_m"] > 64 else 1}, problem, m, device)
             for p in pipeline.seeds(problem, m, device, largest=(256, 128))
         ]
 
     def smem_bytes(self, p: Params, problem: Problem, device: Device) -> int:
-        rows = p["block_m"] * p["fold"] + 64 * (1 + pipeline.has_side_panel(p))
-        scales = 4 * p["stages"] * p["block_k"] // GROUP * rows * problem.blockwise
+        # Each GROUP of K in the pipeline has an FP32 scale per row of `x`, and 64 per panel of the weight.
+        per_group = 4 * (p["block_m"] * p["fold"] + 64 * pipeline.panels(p))
+        scales = p["stages"] * p["block_k"] // GROUP * per_group if problem.blockwise else 0
         return pipeline.smem_bytes(p, store_rows=min(p["block_m"], 64)) + scales

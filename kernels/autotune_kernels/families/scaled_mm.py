@@ -1,4 +1,4 @@
-"""`torch._scaled_mm`, and so cuBLASLt, behind our quantizer."""
+"""Our quantizer, followed by cuBLASLt through `torch._scaled_mm`."""
 
 from __future__ import annotations
 

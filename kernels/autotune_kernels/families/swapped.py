@@ -28,17 +28,17 @@ class Swapped(DenseFamily):
     def why_illegal(self, p: Params, problem: Problem, device: Device) -> str | None:
         rows, columns = p["block_n"] * p["fold"], p["block_m"] * p["fold"]
         if p["widen"] and p["split_k"] > 1:
-            return "split-K needs the quantizer, which clears its counters"
+            return "split-K needs the quantizer to zero its counters, and widen=1 runs no quantizer"
         if not (16 if p["widen"] else 64) <= rows <= 128:
-            return "the weight's tile must have 64 to 128 rows, or 16 to 128 if widened"
+            return "the weight's tile (block_n * fold) must have 64 to 128 rows, or 16 to 128 with widen=1"
         if not 16 <= columns <= 128:
-            return "the activations' tile must have 16 to 128 rows"
+            return "the activations' tile (block_m * fold) must have 16 to 128 rows"
         if problem.blockwise and p["block_k"] != GROUP:
-            return "block scales change every 128 products"
+            return "block_k must be 128, because the block scales change every 128 values of K"
         if p["prefetch"] and not p["pdl"]:
             return "only a dependent launch leaves time to prefetch"
         if p["warps"] == 8 and rows < 128:
-            return "8 warps need 128 rows to share"
+            return "each warp takes 16 rows of the weight's tile, so 8 warps need 128"
         return None
 
     def suits(self, p: Params, problem: Problem, m: int, device: Device) -> bool:
@@ -54,7 +54,7 @@ class Swapped(DenseFamily):
         )
 
     def guess(self, problem: Problem, m: int, device: Device) -> Params:
-        # A narrow layer folds K to get a program for every SM.
+        # Folding halves block_n, which gives a narrow layer enough programs to fill the SMs.
         fold = 2 if m <= 32 and problem.n < 64 * device.sm_count and problem.padded_k >= 1024 else 1
         long_steps = not problem.blockwise and problem.padded_k >= 1024 and device.smem_bytes >= 200 << 10
         return Params(
@@ -73,8 +73,8 @@ class Swapped(DenseFamily):
     def smem_bytes(self, p: Params, problem: Problem, device: Device) -> int:
         rows, columns = p["block_n"] * p["fold"], p["block_m"] * p["fold"]
         stage = (rows + columns * (2 if p["widen"] else 1)) * p["block_k"]
-        widened = 2 * rows * p["block_k"] * p["widen"]
-        scales = 8 * p["stages"] * columns * problem.blockwise
+        widened = 2 * rows * p["block_k"] if p["widen"] else 0
+        scales = 8 * p["stages"] * columns if problem.blockwise else 0
         return max(p["stages"] * stage + widened + scales, 4 * rows * columns) + 1024
 
     def input_scaling(self, p: Params, problem: Problem) -> Scaling | None:

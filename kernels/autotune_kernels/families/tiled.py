@@ -1,4 +1,4 @@
-"""The classic tiled GEMM: persistent with TMA, or one program a tile on plain pointers."""
+"""The classic tiled GEMM: persistent with TMA, or one program per tile on plain pointers."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from autotune_kernels.problem import GROUP, Problem, cdiv
 
 
 def tile_suits(p: Params, problem: Problem, m: int, device: Device) -> bool:
-    """Whether a `block_m` x `block_n` grid of tiles is neither mostly empty nor needlessly fine."""
+    """Whether the tile is neither much larger than the problem, nor so small that it needs many waves."""
     tiles_m = cdiv(m, p["block_m"])
     tiles = tiles_m * cdiv(problem.n, p["block_n"])
     large = p["block_m"] * p["block_n"] >= 128 * 128
@@ -20,7 +20,7 @@ def tile_suits(p: Params, problem: Problem, m: int, device: Device) -> bool:
         and p["block_n"] <= covering(problem.n, 64, 256)
         and p["block_k"] <= covering(problem.k, 128, 256)
         and (large or tiles_m <= 2 or tiles <= 6 * device.sm_count)
-        # Tile order means nothing until there are more rows of tiles than the smallest group.
+        # group_m only matters with more than one wave, and more rows of tiles than its smallest value.
         and (p["group_m"] == 8 or (tiles_m > 8 and tiles > device.sm_count))
     )
 
@@ -51,10 +51,11 @@ class Tiled(DenseFamily):
         if p["tma"] and not device.has_tma:
             return "this GPU has no TMA"
         if p["block_m"] < 16 * p["warps"]:
-            return "each warp needs 16 rows"
+            return "the tensor cores give each warp 16 rows, and the tile has too few"
         if problem.blockwise and p["block_n"] > GROUP:
-            return "a tile must lie within one row of block scales"
+            return "a tile must lie within one of the weight's scale blocks, which are 128 wide"
         sums = p["block_m"] * p["block_n"] // (32 * p["warps"])
+        # Precise accumulation also holds the partial product that is about to be added.
         if sums * (2 if problem.precise else 1) > 128:
             return "the accumulator does not fit in registers"
         return None
@@ -83,9 +84,10 @@ class Tiled(DenseFamily):
 
     def smem_bytes(self, p: Params, problem: Problem, device: Device) -> int:
         operands = p["stages"] * (p["block_m"] + p["block_n"]) * p["block_k"]
-        operands += 4 * p["stages"] * p["block_m"] * problem.blockwise
+        if problem.blockwise:
+            operands += 4 * p["stages"] * p["block_m"]  # the activations' scales
         output = 2 * p["block_m"] * p["block_n"]
         if p["tma"] and device.has_tensor_memory:
-            output *= 3  # the FP32 sums also pass through shared memory, to change their layout
+            output *= 3  # the FP32 accumulator also passes through shared memory, to change its layout
         # A persistent program loads its next tile while it stores this one.
         return (operands + output if p["tma"] else max(operands, output)) + 2048
