@@ -14,10 +14,10 @@ RECIPES = {
 _SWAPPED = {"block_m": 16, "block_n": 64, "block_k": 128, "fold": 1, "split_k": 1, "stages": 3, "warps": 4}
 _SWAPPED |= {"widen": 0, "prefetch": 1}
 _TILED = {"block_m": 64, "block_n": 128, "block_k": 128, "stages": 3, "warps": 4, "group_m": 8, "tma": 0}
-_RING = {"block_m": 64, "block_n": 64, "block_k": 128, "fold": 1, "stages": 3, "teams": 1, "group_m": 8}
-_RING |= {"store_parts": 0}
-_FOLDED = _RING | {"block_m": 16, "block_n": 16, "fold": 4, "block_k": 256}
-_LARGE = _RING | {"block_m": 128, "block_n": 128, "store_parts": 1, "teams": 2}
+_PIPELINE = {"block_m": 64, "block_n": 64, "block_k": 128, "fold": 1, "stages": 3, "teams": 1, "group_m": 8}
+_PIPELINE |= {"store_parts": 0}
+_FOLDED = _PIPELINE | {"block_m": 16, "block_n": 16, "fold": 4, "block_k": 256}
+_LARGE = _PIPELINE | {"block_m": 128, "block_n": 128, "store_parts": 1, "teams": 2}
 
 KERNELS = {
     "gemv": ("gemv", {"block_n": 16, "block_k": 1024, "warps": 8}),
@@ -26,17 +26,17 @@ KERNELS = {
     "widened": ("swapped", _SWAPPED | {"widen": 1, "fold": 2, "block_n": 16, "block_m": 8}),
     "tiled": ("tiled", _TILED),
     "tiled-tma": ("tiled", _TILED | {"tma": 1}),
-    "hopper": ("hopper", _RING | {"warps": 4}),
+    "hopper": ("hopper", _PIPELINE | {"warps": 4}),
     "hopper-folded": ("hopper", _FOLDED | {"warps": 4}),
-    "hopper-teams": ("hopper", _LARGE | {"warps": 4}),
+    "hopper-two-consumers": ("hopper", _LARGE | {"warps": 4}),
     "hopper-wide": ("hopper", _LARGE | {"block_n": 256, "teams": 1, "warps": 8, "store_parts": 2}),
-    "hopper-sided": ("hopper", _LARGE | {"block_n": 96, "warps": 4, "store_parts": 2}),
-    "hopper-sided-plain": ("hopper", _RING | {"block_n": 48, "warps": 4}),
-    "precise-sided": ("hopper_precise", _LARGE | {"block_n": 192, "store_parts": 2, "stages": 4}),
-    "precise-sided-plain": ("hopper_precise", _RING | {"block_n": 96}),
-    "precise": ("hopper_precise", _RING | {"block_k": 256}),
+    "hopper-side-panel": ("hopper", _LARGE | {"block_n": 96, "warps": 4, "store_parts": 2}),
+    "hopper-side-panel-plain": ("hopper", _PIPELINE | {"block_n": 48, "warps": 4}),
+    "precise-side-panel": ("hopper_precise", _LARGE | {"block_n": 192, "store_parts": 2, "stages": 4}),
+    "precise-side-panel-plain": ("hopper_precise", _PIPELINE | {"block_n": 96}),
+    "precise": ("hopper_precise", _PIPELINE | {"block_k": 256}),
     "precise-folded": ("hopper_precise", _FOLDED),
-    "precise-teams": ("hopper_precise", _LARGE),
+    "precise-two-consumers": ("hopper_precise", _LARGE),
     "precise-overlapped": ("hopper_precise", _LARGE | {"stages": 5}),
     "precise-slabs": ("hopper_precise", _LARGE | {"block_m": 256, "store_parts": 2, "stages": 4}),
     "scaled_mm": ("scaled_mm", {"per_tensor": 0}),

@@ -88,16 +88,16 @@ def test_hopper_kernels_neither_spill_nor_wait_after_each_wgmma(recipe, m, n):
     assert not spills
 
 
-@pytest.mark.parametrize(("name", "barriers"), [("hopper-folded", 6), ("hopper-teams", 8)])
+@pytest.mark.parametrize(("name", "barriers"), [("hopper-folded", 6), ("hopper-two-consumers", 8)])
 def test_no_barrier_is_set_up_and_left_unused(name, barriers):
     problem, device = Problem(4096, 4096), TARGETS["sm90"]
     ptx = assert_fits(configs_for(problem, device, pdl=True)[name], problem, device).asm["ptx"]
     assert ptx.count("mbarrier.init") == barriers
 
 
-@pytest.mark.parametrize("name", ["precise", "precise-sided-plain", "precise-teams"])
+@pytest.mark.parametrize("name", ["precise", "precise-side-panel-plain", "precise-two-consumers"])
 def test_a_stage_is_freed_only_once_every_warp_has_read_its_scales(name):
-    """One thread frees a stage for its team. The order is the compiler's doing: the source has no barrier."""
+    """One thread frees a stage for its whole warpgroup. The barrier before that is inserted by Triton."""
     problem, device = Problem(4096, 4096, "blockwise"), TARGETS["sm90"]
     sass = assert_fits(configs_for(problem, device, pdl=True)[name], problem, device).asm["sass"]
     kinds = r"(?P<wait>TRYWAIT)|(?P<read>LDS R\d)|(?P<sync>BAR\.SYNC)|(?P<free>ARRIVE\.TRANS64\.A1T0)"
