@@ -265,7 +265,7 @@ def hopper_precise(
         # end of the last block, and not to N.
         n_limit = gl.cdiv(N, GROUP) * GROUP
     else:
-        scales = ()
+        scales = ()  # type: ignore[assignment]  # Gluon cannot compile a union annotation
         n_limit = N
     schedule = make_schedule(pipeline, M, N, n_limit, group_m, folded_k, FOLD)
     epilogue = Epilogue(
