@@ -38,6 +38,7 @@ from autotune_kernels.gpu.pipeline import (
     make_schedule,
     mma_layout,
     producer_warp,
+    stage_before,
     store_output,
     tile_origin,
     unfold,
@@ -151,7 +152,6 @@ def consumer(
 
     await_previous_kernel(PDL)
     pass_turn(CONSUMER, CONSUMER == 1)  # consumer 0 goes first
-    last_stage = 0
     stage = 0
     phase = 0
     for tile in range(gl.program_id(0), schedule.tiles_m * schedule.tiles_n, gl.num_programs(0)):
@@ -182,7 +182,7 @@ def consumer(
             else:
                 last_scale = scale
             if OVERLAP:
-                mbarrier.arrive(pipeline.empty.index(last_stage), pred=step > 0)
+                mbarrier.arrive(pipeline.empty.index(stage_before(stage, STAGES)), pred=step > 0)
 
             # Promote the first of two products.
             if TWO_IN_FLIGHT:
@@ -209,9 +209,9 @@ def consumer(
                 second_acc += last_product * last_scale
             else:
                 acc += last_product * last_scale
-            last_stage, stage, phase = stage, next_stage, next_phase
+            stage, phase = next_stage, next_phase
         if OVERLAP:
-            mbarrier.arrive(pipeline.empty.index(last_stage))
+            mbarrier.arrive(pipeline.empty.index(stage_before(stage, STAGES)))
 
         origin = tile_origin(tile, pipeline, schedule, FOLD)
         m, n = origin.m + ROW, origin.n[MAIN]
