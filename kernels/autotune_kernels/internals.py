@@ -159,6 +159,17 @@ def build_launcher(compiled: Any) -> None:
         CudaLauncher(compiled.src, compiled.metadata)
 
 
+def compute_cache_keys(namespace: Mapping[str, object]) -> None:
+    """Call this with `globals()` at the end of any module whose device functions several kernels use.
+
+    On Triton 3.6 a kernel's cache key depends on whether the keys of the functions that it calls were
+    computed earlier. Two processes that compile kernels in different orders would then miss each other's
+    cached binaries.
+    """
+    for value in namespace.values():
+        getattr(value, "cache_key", None)
+
+
 # Triton: launching
 
 

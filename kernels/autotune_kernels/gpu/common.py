@@ -1,11 +1,10 @@
 """Device functions that several kernels share. Gluon kernels can call those that create no tensors."""
 
-from collections.abc import Mapping
-
 import triton
 import triton.language as tl
 
 from autotune_kernels import problem, reference
+from autotune_kernels.internals import compute_cache_keys
 
 FP8_MAX = tl.constexpr(reference.FP8_MAX)
 GROUP = tl.constexpr(problem.GROUP)
@@ -89,17 +88,6 @@ def store_tile(
     y_ptr: tl.tensor, y: tl.tensor, m: tl.tensor, n: tl.tensor, M: tl.tensor, N: tl.tensor
 ) -> None:
     tl.store(y_ptr + m.to(tl.int64) * N + n, y.to(y_ptr.dtype.element_ty), (m < M) & (n < N))
-
-
-def compute_cache_keys(namespace: Mapping[str, object]) -> None:
-    """Call this with `globals()` at the end of any module whose device functions several kernels use.
-
-    On Triton 3.6 a kernel's cache key depends on whether the keys of the functions that it calls were
-    computed earlier. Two processes that compile kernels in different orders would then miss each other's
-    cached binaries.
-    """
-    for value in namespace.values():
-        getattr(value, "cache_key", None)
 
 
 compute_cache_keys(globals())

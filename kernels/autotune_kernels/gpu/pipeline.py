@@ -27,10 +27,11 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from autotune_kernels.config import Params
 from autotune_kernels.device import Device
 from autotune_kernels.families.pipeline import main_columns
-from autotune_kernels.gpu.common import GROUP, await_previous_kernel, compute_cache_keys, locate_tile
+from autotune_kernels.gpu.common import GROUP, await_previous_kernel, locate_tile
 from autotune_kernels.gpu.launcher import Launcher, persistent_programs
 from autotune_kernels.gpu.quantize import Quantizer
 from autotune_kernels.gpu.versions import async_load, keep_alive, tma_load, tma_store
+from autotune_kernels.internals import compute_cache_keys
 from autotune_kernels.problem import Problem, cdiv
 from autotune_kernels.reference import Quantized, Weight
 

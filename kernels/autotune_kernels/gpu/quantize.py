@@ -8,8 +8,9 @@ import triton.language as tl
 
 from autotune_kernels import reference
 from autotune_kernels.families.spec import covering
-from autotune_kernels.gpu.common import FP8_MAX, GROUP, compute_cache_keys, start_quantizer
+from autotune_kernels.gpu.common import FP8_MAX, GROUP, start_quantizer
 from autotune_kernels.gpu.launcher import Launcher
+from autotune_kernels.internals import compute_cache_keys
 from autotune_kernels.launch_log import scratch
 from autotune_kernels.problem import Scaling, cdiv, next_power_of_2, pad_k
 from autotune_kernels.reference import Quantized
