@@ -23,7 +23,7 @@ from autotune_kernels.registry import BUILT_IN, FAMILIES, was_reported
 from autotune_kernels.third_party import Registration
 
 COMPILER = "autotune.tuner.worker.compiler:Compiler"
-STOPWATCH = "autotune.tuner.worker.benchmark:BenchmarkWorker"
+BENCHMARK_WORKER = "autotune.tuner.worker.benchmark:BenchmarkWorker"
 TIMEOUT_S = 120
 
 # Every family runs on it, so it tells which problem suits each, and is the target when there is no GPU.
@@ -58,10 +58,10 @@ def _check_on_this_machine() -> tuple[Device | None, list[Finding]]:
     with tempfile.TemporaryDirectory(prefix="fp8-autotune-", ignore_cleanup_errors=True) as scratch:
         # A cache of its own: a cached kernel would hide a broken compiler, and nothing is left behind.
         env = {"TRITON_CACHE_DIR": scratch, "TMPDIR": scratch, "CUDA_CACHE_DISABLE": "1"}
-        with closing(Worker(STOPWATCH, 1, env=env)) as stopwatch:
+        with closing(Worker(BENCHMARK_WORKER, 1, env=env)) as benchmarker:
             listed = next(iter(visible_devices()), None)
             try:
-                opened: Device | None = stopwatch.call("describe", timeout_s=TIMEOUT_S)[0]
+                opened: Device | None = benchmarker.call("describe", timeout_s=TIMEOUT_S)[0]
             except (BackendLost, WorkerLost) as lost:
                 message = f"torch and Triton do not start: {lost}"
                 return listed, [Finding("gpu", "problem", message, _next_step(message))]
@@ -70,7 +70,7 @@ def _check_on_this_machine() -> tuple[Device | None, list[Finding]]:
             if device is None or device.has_fp8:
                 with closing(Worker(COMPILER, device or _REFERENCE, env=env)) as compiler:
                     for family in FAMILIES.values():
-                        findings += _try(family, device, compiler, stopwatch if opened else None)
+                        findings += _try(family, device, compiler, benchmarker if opened else None)
     return device, findings
 
 
@@ -110,15 +110,15 @@ def _trial(family: DenseFamily) -> tuple[Problem, int]:
 
 
 def _try(
-    family: DenseFamily, device: Device | None, compiler: Worker, stopwatch: Worker | None
+    family: DenseFamily, device: Device | None, compiler: Worker, benchmarker: Worker | None
 ) -> list[Finding]:
     """Nothing for a family that is broken, since `_registered` says so."""
-    finding = _compile_and_run(family, device, compiler, stopwatch)
+    finding = _compile_and_run(family, device, compiler, benchmarker)
     return [] if was_reported(family.name) else [finding]
 
 
 def _compile_and_run(
-    family: DenseFamily, device: Device | None, compiler: Worker, stopwatch: Worker | None
+    family: DenseFamily, device: Device | None, compiler: Worker, benchmarker: Worker | None
 ) -> Finding:
     name, target = family.name, device or _REFERENCE
     problem, m = _trial(family)
@@ -132,10 +132,10 @@ def _compile_and_run(
         why = str(lost)
     if why is not None:
         return Finding("kernels", "problem", f"{name} does not compile: {why}", _next_step(why, name))
-    if stopwatch is None:
+    if benchmarker is None:
         return Finding("kernels", "ok", f"{name} compiles for {'this GPU' if device else 'an H100'}; not run")
     try:
-        outcome = stopwatch.call("time", problem, m, "graph", [config], 1, timeout_s=TIMEOUT_S)[config]
+        outcome = benchmarker.call("time", problem, m, "graph", [config], 1, timeout_s=TIMEOUT_S)[config]
         why = None if outcome.status == "ok" else f"{outcome.status}: {outcome.detail}"
     except (BackendLost, WorkerLost) as lost:
         why = str(lost)

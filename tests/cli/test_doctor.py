@@ -22,7 +22,7 @@ LAYER = "--shapes 4096x14336"
 @pytest.fixture
 def workers(monkeypatch):
     monkeypatch.setattr(kernels, "COMPILER", "doctor_workers:Compiler")
-    monkeypatch.setattr(kernels, "STOPWATCH", "doctor_workers:BenchmarkWorker")
+    monkeypatch.setattr(kernels, "BENCHMARK_WORKER", "doctor_workers:BenchmarkWorker")
 
 
 @pytest.fixture
