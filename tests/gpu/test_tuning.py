@@ -1,6 +1,7 @@
 """The tuner and `bench` on a real GPU."""
 
 import json
+import os
 from contextlib import closing
 
 import pytest
@@ -82,6 +83,7 @@ def test_an_illegal_access_costs_one_config():
     assert "illegal" in outcomes[broken].detail
 
 
+@pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="other tests' processes come and go")
 def test_a_second_process_on_the_gpu_is_seen():
     with closing(LocalBackend()) as first:
         before = first.other_processes()

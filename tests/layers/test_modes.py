@@ -47,10 +47,13 @@ def test_no_kernel_is_specialized_on_m():
     launched = {
         ast.unparse(node.args[0])
         for node in nodes
-        if isinstance(node, ast.Call) and ast.unparse(node.func) == "Launcher"
+        # The Hopper families hand their kernel to a base class, which makes the launcher.
+        if isinstance(node, ast.Call)
+        and ast.unparse(node.func) in ("Launcher", "super().__init__")
+        and node.args
     }
     kernels = [node for node in nodes if isinstance(node, ast.FunctionDef) and node.name in launched]
-    assert {"tiled", "hopper", "quantize_rows"} <= {kernel.name for kernel in kernels}
+    assert {"tiled", "hopper", "hopper_precise", "quantize_rows"} <= {kernel.name for kernel in kernels}
     for kernel in kernels:
         [jit] = kernel.decorator_list
         exempt = [word.value for word in getattr(jit, "keywords", ()) if word.arg == "do_not_specialize"]
