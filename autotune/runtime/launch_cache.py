@@ -8,19 +8,19 @@ from __future__ import annotations
 
 import math
 import threading
-from collections import OrderedDict, deque
-from collections.abc import Callable, Hashable, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Container, Hashable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from autotune_kernels.internals import BoundLaunch, is_descriptor, new_empty, raw_stream
+from autotune_kernels.internals import BoundLaunch, TorchWork, is_descriptor, new_empty, raw_stream
 from autotune_kernels.launch_log import LaunchLog, logging_launches
 from autotune_kernels.problem import cdiv
 
-CAPACITY = 256
-_RECENT_MISSES = 64
+CAPACITY = 16384  # every M of an engine's largest batch
 _SCRATCH_ALIGNMENT = 512  # as torch aligns its own allocations
 
 
@@ -32,16 +32,15 @@ class LaunchCache:
 
     A call is replayed only if a kernel writes its result, and its kernels take no tensors but that result,
     the operands and `scratch` memory. One that has torch make a tensor in between is always run in full.
+    With `watch_torch`, so is one in which torch writes to or reads one of those, as in `y += bias`. Watching
+    slows recording down, so it is for kernels from other packages.
 
-    An engine brings thousands of values of M, so the cache is bounded. Once it is full, a key is recorded
-    only when it misses twice in quick succession, and replaces the least recently used one. So keys that
-    are seen once cost no recording and evict nothing, while the layers of one step still share their M.
+    Each key is recorded when it is first seen. Once the cache is full, a new key replaces the oldest.
     """
 
-    def __init__(self, function: Callable[..., Tensor]) -> None:
-        self._function = function
+    def __init__(self, function: Callable[..., Tensor], watch_torch: bool = False) -> None:
+        self._function, self._watch_torch = function, watch_torch
         self._entries: OrderedDict[Hashable, Callable[..., Tensor]] = OrderedDict()
-        self._recent_misses: deque[Hashable] = deque(maxlen=_RECENT_MISSES)
         self._lock = threading.Lock()
 
     def __len__(self) -> int:
@@ -49,23 +48,14 @@ class LaunchCache:
 
     def __call__(self, key: Hashable, *operands: Tensor | None) -> Tensor:
         if (entry := self._entries.get(key)) is None:
-            return self._miss(key, operands)
-        try:  # noqa: SIM105 (`suppress` would slow every call down)
-            self._entries.move_to_end(key)
-        except KeyError:  # another thread has just evicted it
-            pass
+            return self._record(key, operands)
         return entry(*operands)
 
-    def _miss(self, key: Hashable, operands: Sequence[Tensor | None]) -> Tensor:
-        with self._lock:
-            admitted = len(self._entries) < CAPACITY or key in self._recent_misses
-            if not admitted:
-                self._recent_misses.append(key)
-        if not admitted:
-            return self._function(*operands)
-        with logging_launches() as log:
+    def _record(self, key: Hashable, operands: Sequence[Tensor | None]) -> Tensor:
+        work = TorchWork() if self._watch_torch else None
+        with logging_launches() as log, work or nullcontext():
             y = self._function(*operands)
-        launches = _bound_launches(log, operands, y)
+        launches = [] if work and work.seen else _bound_launches(log, operands, y)
         entry = _Recording(launches, operands[0], y, log.scratch).replay if launches else self._function
         with self._lock:
             self._entries[key] = entry
@@ -83,6 +73,8 @@ def _bound_launches(log: LaunchLog, operands: Sequence[Tensor | None], y: Tensor
     indices = {tensor.data_ptr(): index for index, tensor in enumerate(tensors) if tensor is not None}
     if len(indices) < sum(tensor is not None for tensor in tensors):
         return []  # two operands share an address, so there is no telling which of them a kernel was given
+    if any(_hides_address(arg, indices) for launch in log.launches for arg in launch.args):
+        return []
     addresses = [_addresses_in(launch.args) for launch in log.launches]
     used = {address for found in addresses for address in found.values()}
     if y.data_ptr() not in used or not used <= indices.keys():
@@ -91,6 +83,17 @@ def _bound_launches(log: LaunchLog, operands: Sequence[Tensor | None], y: Tensor
         BoundLaunch(*launch, {position: indices[address] for position, address in found.items()})
         for launch, found in zip(log.launches, addresses, strict=True)
     ]
+
+
+def _hides_address(arg: Any, addresses: Container[int], in_tuple: bool = False) -> bool:
+    """Whether an argument points to memory in a form whose address a replay cannot replace."""
+    if isinstance(arg, Tensor) or is_descriptor(arg):
+        return in_tuple or not isinstance(arg.base if is_descriptor(arg) else arg, Tensor)
+    if isinstance(arg, tuple | list):
+        return any(_hides_address(item, addresses, in_tuple=True) for item in arg)
+    if isinstance(arg, int):
+        return arg != 0 and arg in addresses
+    return hasattr(arg, "data_ptr")  # such as the result of `triton.reinterpret`
 
 
 def _addresses_in(args: Sequence[Any]) -> dict[int, int]:

@@ -17,7 +17,7 @@ from autotune_kernels.device import Device
 from autotune_kernels.plans import Plan, make_plan
 from autotune_kernels.problem import Problem
 from autotune_kernels.reference import Quantized, Weight
-from autotune_kernels.registry import was_reported
+from autotune_kernels.registry import BUILT_IN, was_reported
 
 
 class Runner:
@@ -30,9 +30,10 @@ class Runner:
         self.configs, self._problem, self._gpu, self.index = configs, problem, gpu, index
         self._dtype = getattr(torch, problem.dtype)
         self._plans: dict[bool, Plan] = {}  # by whether the input comes quantized
-        self._plain_cache = LaunchCache(self._plain)
-        self._quantized_cache = LaunchCache(self._quantized)
-        self._silu_mul_cache = LaunchCache(self._silu_mul)
+        self.is_third_party = any(config.kernel not in BUILT_IN for config in configs)
+        self._plain_cache = LaunchCache(self._plain, watch_torch=self.is_third_party)
+        self._quantized_cache = LaunchCache(self._quantized, watch_torch=self.is_third_party)
+        self._silu_mul_cache = LaunchCache(self._silu_mul, watch_torch=self.is_third_party)
 
     def is_ready(self, quantized: bool) -> bool:
         """Whether a call with this kind of input would compile no GEMM."""

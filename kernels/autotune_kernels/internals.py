@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import is_fake
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import GetAttrKey, register_pytree_node
 
 from autotune_kernels.device import Device
@@ -51,6 +52,21 @@ def new_empty(device: torch.device) -> Callable[[Any, Any, torch.dtype], Tensor]
     """An allocator that takes sizes, strides and a dtype. Inductor's takes half the time of `torch.empty`."""
     inductors = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}", None)
     return inductors or (lambda *form: torch.empty_strided(*form[:2], dtype=form[2], device=device))
+
+
+class TorchWork(TorchDispatchMode):
+    """A context that notes whether torch reads or writes any tensor's values in this thread.
+
+    Unlike `write_count`, it works in inference mode. Views and uninitialized allocations do not count.
+    """
+
+    seen = False
+    _ALLOCATIONS = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not (func.is_view or func.overloadpacket.__name__ in self._ALLOCATIONS):
+            self.seen = True
+        return func(*args, **(kwargs or {}))
 
 
 def register_container(kind: type, name: str, tensors: Sequence[str], constants: Sequence[str]) -> None:

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from autotune.runtime import launch_cache, runner
-from autotune.runtime.launch_cache import CAPACITY, LaunchCache
+from autotune.runtime.launch_cache import LaunchCache
 from autotune_kernels import internals, launch_log
 from autotune_kernels.config import Config
 from autotune_kernels.launch_log import note_launch, scratch
@@ -34,6 +34,11 @@ class Descriptor:
 def floats(arg):
     address = arg if isinstance(arg, int) else getattr(arg, "base", arg).data_ptr()
     return torch.frombuffer((ctypes.c_float * SIZE).from_address(address), dtype=torch.float32)
+
+
+def copy_floats(out, values):
+    """Writes as a kernel does, unseen by torch."""
+    ctypes.memmove(floats(out).data_ptr(), values.data_ptr(), 4 * SIZE)
 
 
 class MultiplyAdd:
@@ -94,39 +99,12 @@ def test_later_calls_run_the_same_launches_on_their_own_tensors():
     assert layer.kernel.streams == ["the current stream"] * 3 * 299
 
 
-def test_each_key_has_an_entry_and_their_number_is_bounded():
+def test_each_key_has_an_entry_and_their_number_is_bounded(monkeypatch):
+    monkeypatch.setattr(launch_cache, "CAPACITY", 50)
     layer = Layer()
-    for key in range(1000):
+    for key in range(200):
         layer.check(key=key), layer.check(key=key)
-    before = layer.slow_calls
-    layer.check(key=999)
-    assert layer.slow_calls == before >= 1000 and len(layer.cache) == CAPACITY
-
-
-def test_keys_that_are_seen_once_evict_nothing_and_are_not_recorded(monkeypatch):
-    layer = Layer()
-    for key in range(CAPACITY):
-        layer.check(key=key)
-    monkeypatch.setattr(launch_cache, "BoundLaunch", lambda *args: pytest.fail("it was recorded"))
-    for key in range(CAPACITY, 3000):
-        layer.check(key=key)
-    for key in range(CAPACITY):
-        layer.check(key=key)
-    assert layer.slow_calls == 3000
-
-
-def test_a_hot_key_outlasts_a_stream_of_steps_whose_layers_share_their_key():
-    layer = Layer()
-    layer.check(key="decode")
-    for m in range(3 * CAPACITY):
-        before = layer.slow_calls
-        for _ in range(4):
-            layer.check(key=m)
-        assert layer.slow_calls - before <= 2
-        if m % 50 == 0:
-            before = layer.slow_calls
-            layer.check(key="decode")
-            assert layer.slow_calls == before
+    assert layer.slow_calls == 200 and len(layer.cache) == 50
 
 
 def test_threads_may_evict_each_others_entries(monkeypatch):
@@ -148,7 +126,7 @@ def doubler(monkeypatch):
         kernel(y, x.values if isinstance(x, Quantized) else x)
 
     monkeypatch.setattr(runner, "make_plan", lambda *args: plan)
-    return runner.Runner((Config.of("doubler"),), Problem(2, 2), H100, None), calls
+    return runner.Runner((Config.of("tiled"),), Problem(2, 2), H100, None), calls
 
 
 def test_inputs_with_the_same_number_of_rows_share_an_entry(doubler):
@@ -159,6 +137,67 @@ def test_inputs_with_the_same_number_of_rows_share_an_entry(doubler):
         y = run(x, weight, None)
         assert y.shape == shape and y.is_contiguous() and torch.equal(floats(y), floats(x) * 2)
     assert calls == [(6, 2)]
+
+
+def test_layers_that_share_a_runner_record_each_of_thousands_of_m_once(monkeypatch):
+    kernel, calls = MultiplyAdd(), []
+    kernel.compute = lambda *args: None
+    monkeypatch.setattr(
+        runner, "make_plan", lambda *args: lambda x, w, b, y: (calls.append(len(y)), kernel(y))
+    )
+    run = runner.Runner((Config.of("tiled"),), Problem(2, 2), H100, None)
+    weights = [Weight(torch.empty(1), torch.empty(1)) for _ in range(32)]
+    steps = random.Random(0).choices(range(1, 4097), k=5000)
+    for m in steps:
+        x = torch.empty(m, 2)
+        for weight in weights:
+            run(x, weight, None)
+    assert sorted(calls) == sorted(set(steps)) and len(calls) > 2500
+
+
+def third_party_runner(monkeypatch, plan):
+    monkeypatch.setattr(runner, "make_plan", lambda *args: plan)
+    return runner.Runner((Config.of("theirs"),), Problem(2 * SIZE, 2), H100, None)
+
+
+@pytest.mark.parametrize(
+    ("wrap", "unwrap"),
+    [
+        (lambda weight: weight, lambda arg: arg.scale),
+        (lambda weight: (1, (Descriptor(weight.scale),)), lambda arg: arg[1][0]),
+        (lambda weight: weight.scale.data_ptr(), lambda arg: arg),
+        (lambda weight: SimpleNamespace(data_ptr=weight.scale.data_ptr), lambda arg: arg),
+        (lambda weight: Descriptor(SimpleNamespace(data_ptr=weight.scale.data_ptr)), lambda arg: arg),
+    ],
+    ids=["named tuple", "nested descriptor", "integer", "wrapper", "descriptor of a wrapper"],
+)
+def test_each_layer_gets_its_own_weight_however_the_kernel_is_given_it(monkeypatch, wrap, unwrap):
+    kernel = MultiplyAdd()
+    kernel.compute = lambda y, arg, *rest: copy_floats(y, floats(unwrap(arg)))
+    run = third_party_runner(monkeypatch, lambda x, weight, bias, y: kernel(y, wrap(weight)))
+    for weight in [Weight(torch.empty(1), torch.randn(SIZE)) for _ in range(3)]:
+        assert torch.equal(floats(run(torch.empty(1, 2), weight, None)), weight.scale)
+
+
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize(
+    ("step", "results", "plan_calls"),
+    [
+        (lambda y, bias: y.view(-1)[:2].reshape(1, 2).detach().contiguous(), [1, 1, 1], 1),
+        (lambda y, bias: y.add_(bias), [1, 2, 3], 3),
+        (lambda y, bias: torch.add(y, bias, out=y), [1, 2, 3], 3),
+        (lambda y, bias: bias[0].item(), [1, 1, 1], 3),
+    ],
+    ids=["views", "in place", "out", "a read"],
+)
+def test_a_plan_in_which_torch_touches_values_always_runs(monkeypatch, inference, step, results, plan_calls):
+    kernel, calls, ones = MultiplyAdd(), [], torch.ones(2 * SIZE, dtype=torch.bfloat16)
+    kernel.compute = lambda y: copy_floats(y, ones)
+    run = third_party_runner(monkeypatch, lambda x, w, bias, y: (kernel(y), calls.append(step(y, bias))))
+    with torch.inference_mode(inference):
+        weight = Weight(torch.empty(1), torch.empty(1))
+        assert [run(torch.empty(1, 2), weight, ones * i)[0, 0].item() for i in range(3)] == results
+    assert len(calls) == plan_calls
 
 
 def test_quantized_input_has_an_entry_for_each_amount_of_memory_behind_it(doubler):
