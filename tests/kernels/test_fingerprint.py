@@ -100,6 +100,10 @@ def versions(source):
         "class Spec:\n size = 1\n def guess(self): return <1|2>\ndef Plan(): return Spec.size",
         "def Plan(): pass\nif __name__ == '__main__': print(<1|2>)",
         "T = {}\nT['a'] = <1|2>\ndef Plan(): pass",
+        "T = {}\nR = T.setdefault('a', <1|2>)\ndef Plan(): pass",
+        "def double(x): return 2 * x\nUNUSED = double(<1|2>)\ndef Plan(): pass",
+        "class C:\n def __init__(self, x): self.x = x\nUNUSED = C(<1|2>)\ndef Plan(): return C",
+        "class A: pass\nclass Unused(A):\n size = <1|2>\ndef Plan(): return A",
     ],
 )
 def test_these_edits_do_not_count(hash_of, source):
@@ -131,6 +135,16 @@ def test_these_edits_do_not_count(hash_of, source):
         "T = {}\nT['a'] = <1|2>\ndef Plan(): return T",
         "T = {}\nT.update(a=<1|2>)\ndef Plan(): return T",
         "T = []\ndef add(f): T.append(f)\n@add\ndef g(): return <1|2>\ndef Plan(): return T",
+        "T = {}\ndef put(v): T[1] = v\ndef via(v): return put(v)\nSMALL = via(<1|2>)\ndef Plan(): return T",
+        "A = 0\ndef init():\n global A\n A = <1|2>\n_ok = init()\ndef Plan(): return A",
+        "class R:\n def set(self, v): self.v = v\nT = R()\n_ = T.set(<1|2>)\ndef Plan(): return T.v",
+        "T = {}\nR = T.setdefault('a', <1|2>)\ndef Plan(): return T",
+        "T = {}\nP = T\nP['a'] = <1|2>\ndef Plan(): return T",
+        "T = P = {}\nP.update(a=<1|2>)\ndef Plan(): return T",
+        "T = {'a': []}\nP = T['a']\nP += [<1|2>]\ndef Plan(): return T",
+        "T = []\nclass B:\n def __init_subclass__(c): T.append(c)\nclass A(B):\n x = <1|2>\nPlan = lambda: T",
+        "class Options:\n warps = <1|2>\ndef Plan(): return dict(vars(Options))",
+        "class Options:\n warps = <1|2>\ndef Plan(): return dict(Options.__dict__)",
         "os.environ['A'] = '<1|2>'\ndef Plan(): pass",
         "try:\n from x import g\nexcept ImportError:\n def g(): return <1|2>\ndef Plan(): g()",
         "def Plan():\n try:\n  from x import g\n except ImportError:\n  from <y|z> import g\n g()",
@@ -146,6 +160,22 @@ def test_these_edits_do_not_count(hash_of, source):
 def test_these_edits_count(hash_of, source):
     first, second = versions(source)
     assert hash_of(first, HEAD) != hash_of(second, HEAD)
+
+
+@pytest.mark.parametrize(
+    "use", ["@add\ndef g(): return {}", "class A(Base):\n x = {}", "class A(metaclass=Meta):\n x = {}"]
+)
+def test_what_a_sibling_module_registers_counts(hash_of, use):
+    piece = """
+        T = []
+        def add(f): T.append(f)
+        class Meta(type):
+            def __init__(cls, *rest): add(cls)
+        class Base(metaclass=Meta): pass
+    """
+    kernel = f"{use}\ndef Plan(): return T"
+    first, second = (hash_of(kernel.format(v), "from .piece import *", piece=dedent(piece)) for v in (1, 2))
+    assert first != second
 
 
 def test_all_of_a_module_counts_if_its_names_are_read_as_text(hash_of):

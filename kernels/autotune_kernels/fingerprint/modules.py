@@ -18,6 +18,12 @@ WHOLE_MODULE = "<module>"
 SIDE_EFFECTS = "<side effects>"
 EXEMPT = "<exempt>"
 
+MUTATORS = frozenset(
+    {"add", "append", "appendleft", "clear", "discard", "extend", "insert", "pop", "popitem", "register"}
+    | {"remove", "reverse", "setdefault", "sort", "update", "__setattr__", "__setitem__"}
+)
+"""Methods that are taken to change their object, even where their result is used."""
+
 
 class Path(NamedTuple):
     """A module, and the attributes to read from it in turn."""
@@ -71,6 +77,8 @@ class Module:
         self.is_exempt = bool(source and _EXEMPT.search(source))
         self.bindings: defaultdict[str, list[ast.stmt | Import]] = defaultdict(list)
         self.star_imports: list[str] = []
+        self.statements: list[ast.stmt] = []
+        self._aliases: set[str] = set()  # names whose value may be, or hold, that of another name
         if source and not self.is_exempt:
             for statement in ast.parse(source, name).body:
                 self._add(statement)
@@ -101,7 +109,13 @@ class Module:
             case ast.If(test=ast.Compare(ast.Name("__name__"), [ast.Eq()], [ast.Constant("__main__")])):
                 pass
             case _:
-                for name in dict.fromkeys(self._names_changed_by(statement)):
+                self.statements.append(statement)
+                names = dict.fromkeys(self._names_changed_by(statement))
+                if not isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+                    used = {node.id for node in ast.walk(statement) if isinstance(node, ast.Name)}
+                    if len(used & {*self.bindings, *names}) > 1 or self.star_imports:
+                        self._aliases.update(names)
+                for name in names:
                     self.bindings[name].append(statement)
 
     def _names_changed_by(self, node: ast.AST) -> Iterator[str]:
@@ -120,16 +134,30 @@ class Module:
             case ast.Name(name, ast.Store() | ast.Del()):
                 yield name
             case ast.Attribute(ctx=ast.Store() | ast.Del()) | ast.Subscript(ctx=ast.Store() | ast.Del()):
-                yield self._owner(node)
+                yield from self._changed_through(node)
             case ast.Expr(ast.Call(ast.Attribute() as method)):
-                yield self._owner(method)
+                yield from self._changed_through(method)
             case ast.Expr(ast.Call()):
                 yield SIDE_EFFECTS
+            case ast.AugAssign(ast.Name(name) as target):
+                yield name
+                yield from self._changed_through(target)
             case ast.comprehension() | ast.AnnAssign(value=None):
                 pass
             case _:
+                match node:
+                    case ast.Call(ast.Attribute(attr=name) as method) if name in MUTATORS:
+                        yield from self._changed_through(method)
+                    case ast.Call(ast.Name("setattr" | "delattr")):
+                        yield SIDE_EFFECTS
                 for child in ast.iter_child_nodes(node):
                     yield from self._names_changed_by(child)
+
+    def _changed_through(self, node: ast.expr) -> Iterator[str]:
+        """After `P = OPTIONS`, a write to `P[key]` also changes something that has another name."""
+        yield (owner := self._owner(node))
+        if owner in self._aliases:
+            yield SIDE_EFFECTS
 
     def _owner(self, node: ast.expr) -> str:
         """The `a` of `a.b[c]` or `a(b)`, if this module defines it. Otherwise SIDE_EFFECTS."""

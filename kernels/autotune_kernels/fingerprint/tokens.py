@@ -9,8 +9,10 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
+from autotune_kernels.fingerprint.effects import Effects
 from autotune_kernels.fingerprint.modules import (
     EXEMPT,
     SIDE_EFFECTS,
@@ -33,6 +35,7 @@ _ARGUMENT_TYPE = r"const\w*|pointer_type|bool|half|double|u?int\d*|b?float\w*|\*
 # A class with any other base from outside may have its methods called by code that we do not read.
 _PLAIN_BASES = ("object", "abc.ABC", "typing.Generic", "typing.NamedTuple", "typing.Protocol")
 _DYNAMIC_IMPORTS = ("__import__", "importlib.import_module", "pkgutil.resolve_name")
+_READ_ANY_ATTRIBUTE = ("attrgetter", "methodcaller", "vars", "dir", "getmembers")
 _IGNORED_FIELDS = ("ctx", "kind", "type_comment")
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
@@ -54,6 +57,8 @@ class Reader:
     def __init__(self, tree: SourceTree) -> None:
         self.tree = tree
         self._code: dict[Definition, list[Code]] = {}
+        self._effects = Effects(tree)
+        self._side_effects = cache(self._find_side_effects)
 
     def code_of(self, definition: Definition) -> list[Code]:
         if definition not in self._code:
@@ -64,10 +69,14 @@ class Reader:
         module = self.tree.module(definition.module)
         assert module is not None
         writer = _Writer(self.tree, module)
-        effects = [s for s in module.bindings.get(SIDE_EFFECTS, ()) if not self._is_exempt_call(module, s)]
-        statements = effects if definition.name == SIDE_EFFECTS else module.bindings.get(definition.name, [])
+        effects = self._side_effects(module)
+        statements: Sequence[ast.stmt | Import] = (
+            effects if definition.name == SIDE_EFFECTS else module.bindings.get(definition.name, [])
+        )
         if definition.name == WHOLE_MODULE:
             writer.whole_module()
+        elif definition.name == SIDE_EFFECTS:
+            pass  # whatever registers a class may read any of its members
         elif isinstance(cls := statements[0], ast.ClassDef) and self._is_plain(module, cls):
             members = _members(cls)
             writer.visit_ClassDef(cls, leaving=[node for _, node in members])
@@ -81,6 +90,16 @@ class Reader:
         if effects:
             writer.out.append(Definition(module.name, SIDE_EFFECTS))
         yield writer.finish()
+
+    def _find_side_effects(self, module: Module) -> list[ast.stmt]:
+        """The statements that count for every definition of the module."""
+        evident = module.bindings.get(SIDE_EFFECTS, ())
+        return [
+            statement
+            for statement in module.statements
+            if (statement in evident or self._effects.has_effects(module, statement))
+            and not self._is_exempt_call(module, statement)
+        ]
 
     def _is_exempt_call(self, module: Module, statement: ast.stmt | Import) -> bool:
         if not (isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call)):
@@ -277,7 +296,7 @@ class _Writer:
                 self._attributes.add(name)
             case ast.Call(ast.Name("getattr" | "hasattr"), [owner, *_]) if not self._is_foreign(owner):
                 self._attributes.add(ANY_ATTRIBUTE)
-            case ast.Call(func) if _last_word(func) in ("attrgetter", "methodcaller"):
+            case ast.Call(func, [_, *_]) if _last_word(func) in _READ_ANY_ATTRIBUTE:
                 self._attributes.add(ANY_ATTRIBUTE)
         self._fields(node)
 
@@ -403,6 +422,8 @@ class _Writer:
             tokens += [name for _, name in variables]
         if any(word in tokens for word in ("globals", "eval", "exec")):
             tokens.append(Definition(self._module.name, WHOLE_MODULE))
+        if "__dict__" in self._attributes:
+            self._attributes.add(ANY_ATTRIBUTE)
         tokens += [Unreadable(word) for word in _DYNAMIC_IMPORTS if word in tokens]
         return Code(member, tokens, self._attributes, {t for t in tokens if isinstance(t, Definition)})
 
