@@ -13,6 +13,7 @@ from autotune._errors import InputError
 from autotune._resolve.dispatch_table import make_problem
 from autotune.layers.quantized_input import QuantizedInput
 from autotune.layers.weight_copies import WeightCopies
+from autotune.runtime import legacy_ops  # noqa: F401 (importing it registers its ops)
 from autotune.runtime import linear as runtime
 from autotune.runtime.runner import Runner
 from autotune_kernels.internals import is_current

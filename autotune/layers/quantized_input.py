@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from autotune.runtime.handle import DTYPES
 from autotune.runtime.producers import dequantize
 from autotune_kernels.internals import register_container
 from autotune_kernels.problem import Scaling
@@ -47,6 +50,16 @@ class QuantizedInput:
 
     def dequantize(self) -> Tensor:
         return dequantize(self._padded, self._scales, self._k, self.dtype)
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        slots = state[1]
+        if "_rows" in slots:  # pickled by release 0.1.0
+            (values, scales), (*leading, k) = slots["_rows"], slots["shape"]
+            padded = values.view(*leading, values.shape[1])
+            slots = {"_padded": padded, "_scales": scales, "_k": k, "_dtype": DTYPES[slots["dtype"]]}
+            slots["_scaling"] = state[1]["_scaling"]
+        for name, value in slots.items():
+            setattr(self, name, value)
 
     def __repr__(self) -> str:
         return f"QuantizedInput(shape={list(self.shape)}, dtype={self.dtype}, scaling={self._scaling})"

@@ -1,5 +1,6 @@
 """Exported programs and pickled models, in the process that made them and in others."""
 
+import copy
 import os
 import subprocess
 import sys
@@ -11,6 +12,8 @@ from torch.export import Dim
 
 import autotune
 from autotune import Linear, ops
+from autotune.runtime import legacy_ops
+from autotune_kernels import reference
 from layers.tiny import SCALINGS, Block, Mlp, all_same_bits, error, linear, rows
 from lookup.samples import H200
 
@@ -134,3 +137,25 @@ def test_a_model_pickled_by_the_first_release_runs_its_own_choices(gpu):
     gpu.launched.clear()
     model[0].gate(ops.quantize(rows(8, 32)))
     assert gpu.launched == [(16, 32, True)]
+
+
+def test_a_quantized_input_pickled_by_the_first_release_loads():
+    saved = torch.load(FROZEN / "quantized_input_0.1.0.pt", weights_only=False)
+    for q in (saved["q"], copy.deepcopy(saved["q"])):
+        assert repr(q) == "QuantizedInput(shape=[2, 3, 130], dtype=torch.float16, scaling=group)"
+        assert torch.equal(q.dequantize(), saved["dequantized"])
+
+
+@pytest.mark.parametrize("has_16_bits", [False, True])
+@pytest.mark.parametrize(("recipe", "scale"), [("rowwise", None), ("blockwise", None), ("tensorwise", 0.01)])
+def test_the_op_in_the_first_releases_programs_runs_with_one_warning(gpu, recipe, scale, has_16_bits):
+    source, x = linear(64, 200), rows(4, 200)
+    weight = reference.quantize_weight(source.weight, recipe, scale and torch.tensor([scale]))
+    arguments = source.weight if has_16_bits else None, *weight, source.bias, "64x200-3"
+    legacy_ops._warn_once.cache_clear()
+    with pytest.warns(autotune.AutotuneWarning, match="export it again") as warned:
+        assert all(error(torch.ops.autotune._linear(x, *arguments), source(x)) < 0.05 for _ in range(2))
+    assert len(warned) == 1
+    compiled = [(config.kernel, problem.recipe, problem.precise) for config, problem in gpu.compiled]
+    assert compiled == ([] if has_16_bits else [("tiled", recipe, True)])
+    assert error(torch.ops.autotune._linear_by_rows(x, source.weight, source.bias), source(x)) < 0.01
