@@ -74,11 +74,7 @@ def _stored_entry(winner: Winner, problem: AnyProblem, device: Device | None, fa
         baseline, time_us = operation.baseline, winner.baseline_us
         return Entry(Choice("bf16", baseline.kernel, baseline.params, *origin, time_us, time_us))
     for pick, reason in illegal_picks(winner):
-        if was_reported(pick.kernel) and not sources().strict:
-            continue
-        # A family that is gone gets one warning, however many layers it had won.
-        place = f" for {size_label(winner.key)}" if pick.kernel in operation.families else ""
-        sources().complain(f"a stored config{place} cannot run: {reason}")
+        complain_of_config(pick.kernel, problem, size_label(winner.key), reason)
     legal = as_it_runs(winner)
     if legal is None or legal.best is None or device is None:
         return None
@@ -86,6 +82,14 @@ def _stored_entry(winner: Winner, problem: AnyProblem, device: Device | None, fa
     last_resort = operation.default(problem, bucket_of(winner).m, device, portable=True)
     choice = Choice("fp8", best.kernel, best.params, *origin, legal.best.time_us, winner.baseline_us)
     return Entry(choice, tuple(filter(None, (best, *runner_up, last_resort))))
+
+
+def complain_of_config(kernel: str, problem: AnyProblem, layer: str, reason: str) -> None:
+    """Says that a stored config cannot run. A broken or removed family gets one warning for all layers."""
+    if was_reported(kernel) and not sources().strict:
+        return
+    place = f" for {layer}" if kernel in operation_of(problem).families else ""
+    sources().complain(f"a stored config{place} cannot run: {reason}")
 
 
 def default_entry(problem: AnyProblem, m: int, device: Device | None, fallback: bool) -> Entry:

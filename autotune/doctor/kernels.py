@@ -26,7 +26,7 @@ COMPILER = "autotune.tuner.worker.compiler:Compiler"
 BENCHMARK_WORKER = "autotune.tuner.worker.benchmark:BenchmarkWorker"
 TIMEOUT_S = 120
 
-# Every family runs on it, so it tells which problem suits each, and is the target when there is no GPU.
+# Every built-in family runs on it. It tells which problem suits each, and is the target if there is no GPU.
 _REFERENCE = SHORT_NAMES["h100"]
 _SIDE = 2048
 
@@ -124,6 +124,9 @@ def _compile_and_run(
     problem, m = _trial(family)
     config = Config(name, family.guess(problem, m, target))
     if reason := why_illegal(config, problem, target):
+        if why_illegal(Config(name, family.guess(problem, m, _REFERENCE)), problem, _REFERENCE):
+            message = f"{name} was not tried: it refuses the {_SIDE}x{_SIDE} trial layer ({reason})"
+            return Finding("kernels", "note", message)
         return Finding("kernels", "ok", f"{name} is not for this GPU: {reason}")
     try:
         failure = compiler.call("compile", problem, m, config, timeout_s=TIMEOUT_S)

@@ -11,7 +11,7 @@ import torch
 
 from autotune._choice import Choice
 from autotune._errors import AutotuneError, InputError
-from autotune._resolve.dispatch_table import MODES, DispatchTable, dispatch_table
+from autotune._resolve.dispatch_table import MODES, DispatchTable, complain_of_config, dispatch_table
 from autotune._resolve.sources import sources
 from autotune.runtime.handle import Handle, Range, Table, parse_handle
 from autotune.runtime.invariance import invariant_table
@@ -83,13 +83,11 @@ def _still_legal(handle: Handle, gpu: Device | None) -> Handle | None:
     """The handle without the configs that cannot run here; None if its choices must be looked up instead."""
     if not handle.tables or handle.gpu != gpu:
         return None
-    illegal = set()
+    problem, illegal = _as_tuned(handle.problem), set()
     for config in dict.fromkeys(c for table in handle.tables for span in table for c in span.configs):
         assert gpu is not None
-        if reason := why_illegal(config, _as_tuned(handle.problem), gpu):
-            sources().complain(
-                f"a config saved for {handle.problem.n}x{handle.problem.k} cannot run: {reason}"
-            )
+        if reason := why_illegal(config, problem, gpu):
+            complain_of_config(config.kernel, problem, f"{problem.n}x{problem.k}", reason)
             illegal.add(config)
     if any(span.configs and illegal.issuperset(span.configs) for table in handle.tables for span in table):
         return None

@@ -60,8 +60,11 @@ class TorchWork(TorchDispatchMode):
     Unlike `write_count`, it works in inference mode. Views and uninitialized allocations do not count.
     """
 
-    seen = False
     _ALLOCATIONS = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.seen = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not (func.is_view or func.overloadpacket.__name__ in self._ALLOCATIONS):
@@ -173,6 +176,20 @@ def build_launcher(compiled: Any) -> None:
         from triton.backends.nvidia.driver import CudaLauncher
 
         CudaLauncher(compiled.src, compiled.metadata)
+
+
+def shared_memory_bytes(compiled: Any) -> int:
+    return int(compiled.metadata.shared)
+
+
+def constexpr_positions(kernel: Any) -> set[int]:
+    """Empty in Triton's interpreter, which compiles nothing in."""
+    return {param.num for param in getattr(kernel, "params", ()) if param.is_constexpr}
+
+
+def default_arguments(kernel: Any) -> dict[str, Any]:
+    """Empty in Triton's interpreter, which fills them in itself."""
+    return {param.name: param.default for param in getattr(kernel, "params", ()) if param.has_default}
 
 
 def compute_cache_keys(namespace: Mapping[str, object]) -> None:

@@ -8,6 +8,7 @@ import torch
 
 from autotune_kernels.config import Config
 from autotune_kernels.device import Device
+from autotune_kernels.internals import shared_memory_bytes
 from autotune_kernels.legality import why_illegal
 from autotune_kernels.problem import GROUP, Problem, cdiv
 from autotune_kernels.reference import FP8, Quantized, Weight
@@ -53,6 +54,6 @@ def compile_plan(config: Config, problem: Problem, device: Device) -> Plan:
     weight = Weight(meta(FP8, problem.n, problem.padded_k), meta(torch.float32, *scales), input_scale)
     bias = meta(dtype, problem.n) if problem.bias else None
     plan(meta(dtype, 1, problem.k), weight, bias, meta(dtype, 1, problem.n))
-    if (smem_bytes := plan.launch.compiled.metadata.shared) > device.smem_bytes:
+    if (smem_bytes := shared_memory_bytes(plan.launch.compiled)) > device.smem_bytes:
         raise RuntimeError(f"{config} needs {smem_bytes} bytes of shared memory, of {device.smem_bytes}")
     return plan

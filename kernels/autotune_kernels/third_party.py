@@ -41,6 +41,31 @@ def _describe(error: BaseException) -> str:
     return " ".join(text.split())[:300]
 
 
+class _StdoutToStderr:
+    """Keeps what a package prints as it loads out of a command's JSON.
+
+    Two threads in `contextlib.redirect_stdout` at once can leave stdout redirected, so this counts them.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._stdout = Lock(), 0, sys.stdout
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._stdout, sys.stdout = sys.stdout, sys.stderr
+            self._users += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                sys.stdout = self._stdout
+
+
+_stdout_to_stderr = _StdoutToStderr()
+
+
 def scan(is_reserved: Callable[[str], bool]) -> dict[str, Registration]:
     """In the order of their names, so that a search does not depend on the order of a folder's files."""
     found: dict[str, dict[str, EntryPoint]] = {}
@@ -76,7 +101,8 @@ class Registration:
         # the family, they both use the first result.
         if not self._loaded:
             try:
-                self._loaded.append(GuardedFamily(self._load(), self))
+                with _stdout_to_stderr:
+                    self._loaded.append(GuardedFamily(self._load(), self))
             except _FAILURES as error:
                 self._loaded.append(None)
                 self.report(_describe(error))

@@ -193,3 +193,8 @@ def test_no_password_is_printed(cli, h100, monkeypatch, scheme):
             monkeypatch.setenv(name, url)
         output += cli("doctor", exit_code=1).output + cli("doctor --json", exit_code=1).output
     assert "hunter2" not in output
+
+
+def test_a_family_for_other_shapes_is_not_blamed_on_the_gpu(doctor, workers, site):
+    site.install(change="def why_illegal(self, p, problem, device): return 'only N=7168'")
+    assert "note: other was not tried: it refuses the 2048x2048 trial layer (only N=7168)" in doctor()

@@ -1,12 +1,17 @@
 """A broken family costs one warning, and everything else goes on."""
 
+import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
+import torch
 
 import autotune
+from autotune._resolve.records import config_of
+from autotune.runtime import dispatch
+from autotune.runtime.handle import Handle, Range
 from autotune_db.records import Pick
 from autotune_kernels.config import Config
 from autotune_kernels.problem import Problem
@@ -158,3 +163,26 @@ def test_threads_share_one_family_and_one_warning(site):
     with one_warning("ZeroDivisionError"), ThreadPoolExecutor(8) as pool:
         found = list(pool.map(lambda _: dict(FAMILIES), range(8)))
     assert all(families == {**BUILT_IN, "fine": FAMILIES["fine"]} for families in found)
+
+
+@pytest.mark.parametrize("is_removed", [True, False], ids=["removed", "broken"])
+def test_saved_layers_of_many_shapes_share_the_warning_with_lookup(site, monkeypatch, is_removed):
+    if not is_removed:
+        site.install(spec="1 / 0")
+    store_winners()
+    monkeypatch.setattr(dispatch, "gpu_of", lambda device: H100)
+    runner_up = config_of(pick(portable=True))
+    with pytest.warns(autotune.AutotuneWarning, match="'other'") as warned:
+        for n in SIZES:
+            handle = Handle(Problem(n, K), gpu=H100, tables=((Range(None, (CONFIG, runner_up), False),),))
+            assert "other" not in dispatch.Dispatch(handle, torch.device("cpu"), False, False).handle
+        served()
+    assert len(warned) == 1
+
+
+def test_what_a_family_prints_as_it_loads_goes_to_stderr(site, capsys):
+    site.install(__init__="import time; print('hello'); time.sleep(0.05)")
+    stdout = sys.stdout
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(lambda _: FAMILIES["other"], range(4)))
+    assert sys.stdout is stdout and capsys.readouterr() == ("", "hello\n")

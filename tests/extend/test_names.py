@@ -40,3 +40,16 @@ def test_the_launcher_compiles_again_where_triton_would_specialize_differently()
     for m in (1, 16, 32, 5, 7, 1, 2**31):
         launch(1, torch.empty(1, device="meta"), m)
     assert kernel.compiled_for == [1, 16, 5, 2**31]
+
+
+def test_the_launcher_passes_the_defaults_of_arguments_that_are_left_out():
+    triton = pytest.importorskip("triton")
+
+    def function(x_ptr, shift=3, N: "tl.constexpr" = 8, BLOCK: "tl.constexpr" = 16): ...  # noqa: F821
+
+    launched, kernel, x = [], triton.runtime.JITFunction(function), torch.empty(1)
+    kernel.warmup = lambda *args, **keywords: {(1, 1, 1): lambda x, *rest: launched.append(rest)}
+    launch = autotune.extend.Launcher(kernel, N=32)
+    launch(1, x)
+    launch(1, x, 5)
+    assert launched == [(3, 32, 16), (5, 32, 16)]

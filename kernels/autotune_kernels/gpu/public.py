@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from autotune_kernels.gpu import launcher, quantize
+from autotune_kernels.internals import constexpr_positions, default_arguments, is_descriptor
 from autotune_kernels.problem import Problem
 from autotune_kernels.reference import Quantized, Weight
 
@@ -24,8 +25,7 @@ class Launcher:
     ) -> None:
         self._kernel = kernel
         self._keywords: dict[str, Any] = {"warps": warps, "stages": stages, "pdl": pdl, **constants}
-        # A kernel has no `params` in Triton's interpreter, which compiles nothing in.
-        self._constexprs = {param.num for param in getattr(kernel, "params", ()) if param.is_constexpr}
+        self._constexprs = constexpr_positions(kernel)
         self._launchers: dict[Hashable, launcher.Launcher] = {}
 
     @property
@@ -37,7 +37,12 @@ class Launcher:
         # Our own launcher reuses its first binary, which is wrong for a kernel that lets Triton specialize M.
         key = tuple(arg if place in self._constexprs else _traits(arg) for place, arg in enumerate(args))
         if key not in self._launchers:
-            self._launchers[key] = launcher.Launcher(self._kernel, **self._keywords)
+            # A compiled kernel takes every argument, even those that have a default.
+            left_out = self._kernel.arg_names[len(args) :]
+            defaults = {
+                name: value for name, value in default_arguments(self._kernel).items() if name in left_out
+            }
+            self._launchers[key] = launcher.Launcher(self._kernel, **(defaults | self._keywords))
         self._launchers[key](programs, *args)
 
 
@@ -49,7 +54,7 @@ def _traits(arg: Any) -> Hashable:
         return arg == 1, arg % 16 == 0, -(2**31) <= arg < 2**31
     if isinstance(arg, tuple):
         return tuple(map(_traits, arg))
-    if hasattr(arg, "block_shape"):
+    if is_descriptor(arg):
         return arg.base.dtype, tuple(arg.block_shape), getattr(arg, "layout", None)
     return type(arg).__name__
 
