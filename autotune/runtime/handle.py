@@ -18,6 +18,7 @@ Saved programs and pickles hold handles, so every release must go on reading thi
 
 from __future__ import annotations
 
+import operator
 import re
 from collections import defaultdict
 from dataclasses import dataclass, replace
@@ -109,8 +110,10 @@ def lookup_handle(
     invariant: bool = False,
 ) -> str:
     """A handle for an N x K layer whose choices are looked up where it runs, and again after a reload."""
-    if type(n) is not int or type(k) is not int:
-        raise InputError(f"N and K must be whole numbers, not {n!r} and {k!r}")
+    try:
+        n, k = operator.index(n), operator.index(k)  # They may be NumPy's integers.
+    except TypeError:
+        raise InputError(f"N and K must be whole numbers, not {n!r} and {k!r}") from None
     return str(Handle(with_dtype(make_problem(n, k, recipe, precise, static), dtype), mode, bool(invariant)))
 
 

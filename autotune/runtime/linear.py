@@ -5,7 +5,7 @@ one compiled graph serves every M. They share these arguments:
 
     handle          which layer this is: see `autotune.runtime.handle`
     weight          E4M3 `[N, pad_k(K)]`, zero past K
-    weight_scale    FP32 `[N]`, or `[cdiv(N, GROUP), cdiv(K, GROUP)]` for blockwise
+    weight_scale    FP32 `[N]`, or `[cdiv(N, GROUP), cdiv(K, GROUP)]` for blockwise; all equal for tensorwise
     input_scale     FP32 `[1]` if the handle is static, else None
     bias            `[N]` in the handle's dtype, or None
     high_precision  the weight in 16 bits, to run where BF16 is faster; with None, FP8 runs at every M
@@ -18,7 +18,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -29,13 +29,17 @@ from autotune.runtime import producers
 from autotune.runtime.dispatch import Dispatch, dispatch_for
 from autotune.runtime.handle import parse_handle
 from autotune.runtime.invariance import linear_by_rows
+from autotune.runtime.producers import not_a_tensor
 from autotune.runtime.runner import Runner
-from autotune_kernels.internals import is_current
+from autotune_kernels.internals import has_values, is_current
 from autotune_kernels.problem import GROUP, cdiv
 from autotune_kernels.reference import FP8, Quantized, Weight, dequantize_weight
 
 INPUTS = ("plain", "quantized", "silu_mul", "rms_norm")
 """What `warm_up` can prepare for: 16-bit input, FP8 input, and the output of two more producers."""
+
+# Unless a kernel says otherwise, Triton compiles it once for 1, for multiples of 16 and for other integers.
+_SPECIALIZED_M = (1, 16, 17)
 
 
 def linear(
@@ -48,6 +52,8 @@ def linear(
     high_precision: Tensor | None = None,
 ) -> Tensor:
     """`y[..., N]` from a 16-bit `x[..., K]`. The gradient reaches `x`, as if nothing had been rounded."""
+    if not isinstance(x, Tensor):
+        raise not_a_tensor("x", x)
     as_op = torch.compiler.is_compiling() or (x.requires_grad and torch.is_grad_enabled())
     run: Callable[..., Tensor] = linear_op if as_op else _linear
     return run(x, handle, weight, weight_scale, input_scale, bias, high_precision)
@@ -65,10 +71,14 @@ def quantized_linear(
 ) -> Tensor:
     """`y[..., N]` from an E4M3 `x[..., pad_k(K)]`. It runs FP8 at every M, since quantizing is paid for.
 
-    `x_scale` is FP32: a value for each row or one for all, or `[cdiv(K, GROUP), M]` for blockwise.
+    `x_scale` is FP32: a value for each row or one for all, or `[cdiv(K, GROUP), M]` for blockwise. That is
+    the transpose of a `QuantizedInput`'s `scale`, and when both sizes are equal no check can tell them apart.
     """
-    run: Callable[..., Tensor] = quantized_linear_op if torch.compiler.is_compiling() else _quantized_linear
-    return run(x, x_scale, handle, weight, weight_scale, input_scale, bias, high_precision)
+    if not torch.compiler.is_compiling():
+        return _quantized_linear(x, x_scale, handle, weight, weight_scale, input_scale, bias, high_precision)
+    arguments = x, x_scale, handle, weight, weight_scale, input_scale, bias, high_precision
+    detached = [value.detach() if _needs_gradient(value) else value for value in arguments]
+    return quantized_linear_op(*detached)  # type: ignore[no-any-return]
 
 
 def silu_mul_linear(
@@ -83,10 +93,19 @@ def silu_mul_linear(
 ) -> Tensor:
     """`linear(silu(gate) * up)`. At an M that runs FP8, one kernel does the SiLU, product and quantizing."""
     layer = handle, weight, weight_scale, input_scale, bias, high_precision
+    if not isinstance(gate, Tensor) or not isinstance(up, Tensor):
+        raise not_a_tensor("up", up) if isinstance(gate, Tensor) else not_a_tensor("gate", gate)
     if (gate.requires_grad or up.requires_grad) and torch.is_grad_enabled():
         return linear(functional.silu(gate) * up, *layer)
-    run: Callable[..., Tensor] = silu_mul_linear_op if torch.compiler.is_compiling() else _silu_mul_linear
-    return run(gate, up, *layer)
+    if not torch.compiler.is_compiling():
+        return _silu_mul_linear(gate, up, *layer)
+    if any(_needs_gradient(value) for value in layer):  # the fused op has no backward pass
+        return linear(functional.silu(gate) * up, *layer)
+    return silu_mul_linear_op(gate, up, *layer)  # type: ignore[no-any-return]
+
+
+def _needs_gradient(value: object) -> TypeGuard[Tensor]:
+    return isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled()
 
 
 def warm_up(
@@ -103,6 +122,13 @@ def warm_up(
     if isinstance(inputs, str) or not set(inputs) <= set(INPUTS):
         raise InputError(f"inputs takes a list of {', '.join(INPUTS)}, not {inputs!r}")
     dispatch, fp8 = _bind(handle, weight, weight_scale, input_scale, bias, high_precision)
+    # Comparing the values synchronizes, so the other functions cannot check this.
+    is_tensorwise = dispatch.problem.recipe == "tensorwise"
+    if is_tensorwise and has_values(weight_scale) and (weight_scale != weight_scale[0]).any():
+        raise InputError(
+            "a tensorwise weight_scale must hold one value N times, since a kernel may read only the first: "
+            "for shards that have a scale each, use recipe='rowwise'"
+        )
     compile_kernels(dispatch, fp8, bias, inputs)
     if weight.is_cuda:
         torch.cuda.current_stream(weight.device).synchronize()
@@ -131,19 +157,25 @@ def high_precision_linear(x: Tensor, weight: Tensor, bias: Tensor | None, invari
 
 
 def compile_kernels(dispatch: Dispatch, weight: Weight, bias: Tensor | None, inputs: Collection[str]) -> None:
-    """Runs each kernel that no layer has run yet. One row is enough, because M is not compiled in."""
+    """Runs each kernel that no layer has run yet. One row is enough for ours, which do not compile M in."""
     k, recipe, scale = dispatch.problem.k, dispatch.problem.recipe, weight.input_scale
 
     def zeros(*shape: int) -> Tensor:
         return torch.zeros(shape, dtype=dispatch.dtype, device=dispatch.device)
 
-    def unready(pairs: list[tuple[Runner | None, Runner | None]], quantized: bool) -> list[Runner]:
-        runners = dict.fromkeys(runner for pair in pairs for runner in pair)
-        return [runner for runner in runners if runner is not None and not runner.is_ready(quantized)]
+    def runs(pairs: list[tuple[Runner | None, Runner | None]], quantized: bool) -> list[tuple[Runner, int]]:
+        """Each runner that may have something to compile, with each M to run it at."""
+        found = []
+        for runner in filter(None, dict.fromkeys(runner for pair in pairs for runner in pair)):
+            if runner.is_third_party:
+                found += [(runner, m) for m in _SPECIALIZED_M]
+            elif not runner.is_ready(quantized):
+                found.append((runner, 1))
+        return found
 
     if "plain" in inputs:
-        for runner in unready(dispatch.best.pairs, quantized=False):
-            run_on(dispatch.device, runner, zeros(1, k), weight, bias)
+        for runner, m in runs(dispatch.best.pairs, quantized=False):
+            run_on(dispatch.device, runner, zeros(m, k), weight, bias)
     x, pairs = None, dispatch.fp8.pairs
     if "silu_mul" in inputs:
         # The row stride is compiled in: 2K for the halves of a joined projection, and K for separate ones.
@@ -158,8 +190,9 @@ def compile_kernels(dispatch: Dispatch, weight: Weight, bias: Tensor | None, inp
         # `silu_mul_linear` quantizes only at an M where the layer would run FP8 anyway.
         pairs = [pair for pair, best in zip(pairs, dispatch.best.pairs, strict=True) if any(best)]
     if x is not None:
-        for runner in unready(pairs, quantized=True):
-            run_on(dispatch.device, runner.quantized, x, weight, bias)
+        for runner, m in runs(pairs, quantized=True):
+            rows = producers.quantize(zeros(m, k), recipe, scale) if runner.is_third_party else x
+            run_on(dispatch.device, runner.quantized, rows, weight, bias)
 
 
 def call_before_use(weight: Tensor, method: Callable[[], None]) -> None:
@@ -263,6 +296,8 @@ def _bind(
     high_precision: Tensor | None,
 ) -> tuple[Dispatch, Weight]:
     """Checks the layer's tensors, of which the kernels get only the addresses."""
+    if not isinstance(weight, Tensor):
+        raise not_a_tensor("weight", weight)
     device = weight.device
     dispatch = dispatch_for(handle, device, bias is not None, high_precision is not None)
     problem = dispatch.problem
@@ -292,6 +327,8 @@ def _check(
     device: torch.device,
     packed: bool = True,
 ) -> None:
+    if not isinstance(t, Tensor):
+        raise not_a_tensor(name, t)
     if t.shape != shape or t.dtype is not dtype or t.device != device:
         raise InputError(
             f"{name} must be {list(shape)}, {dtype}, on {device}; "
@@ -303,6 +340,8 @@ def _check(
 
 def _validate_input(name: str, x: Tensor, dispatch: Dispatch, dtype: torch.dtype, width: int) -> int:
     """Returns M."""
+    if not isinstance(x, Tensor):
+        raise not_a_tensor(name, x)
     shape = x.shape
     if not shape or shape[-1] != width or x.dtype is not dtype or x.device != dispatch.device:
         raise InputError(
@@ -314,6 +353,8 @@ def _validate_input(name: str, x: Tensor, dispatch: Dispatch, dtype: torch.dtype
 
 def _validate_scale(scale: Tensor, dispatch: Dispatch, m: int) -> Tensor:
     """Returns the input's scales in the shape that kernels take."""
+    if not isinstance(scale, Tensor):
+        raise not_a_tensor("x_scale", scale)
     problem = dispatch.problem
     shape = (problem.padded_k // GROUP, m) if problem.blockwise else (m,)
     if not problem.blockwise and scale.shape != shape and scale.numel() in (1, m):

@@ -88,6 +88,10 @@ def static_scale(scale: float | Tensor, device: torch.device) -> Tensor:
     return torch.full((1,), value, dtype=torch.float32, device=device)
 
 
+def not_a_tensor(name: str, value: object) -> InputError:
+    return InputError(f"{name} must be a tensor, not {type(value).__name__}")
+
+
 def _traced_scale(scale: Scale, x: Tensor) -> Tensor | None:
     """A tracer cannot read a tensor's value or address, so a tensor is checked when the op runs."""
     if isinstance(scale, Tensor):
@@ -97,13 +101,17 @@ def _traced_scale(scale: Scale, x: Tensor) -> Tensor | None:
 
 def _validate_input(x: Tensor, recipe: str, scale: Scale, **others: Tensor | None) -> Scaling:
     """`others` must be like `x`, except a norm's `weight`, which is `[K]` of any floating-point dtype."""
+    if not isinstance(x, Tensor):
+        raise not_a_tensor("the input", x)
     if x.dtype not in (torch.bfloat16, torch.float16):
         raise InputError(f"the input must be bfloat16 or float16, not {x.dtype}")
     if x.dim() == 0 or x.shape[-1] == 0:
         raise InputError(f"the input must be [..., K] with K at least 1, not {list(x.shape)}")
     for name, other in others.items():
-        if other is None:
+        if other is None and name == "residual":
             continue
+        if not isinstance(other, Tensor):
+            raise not_a_tensor(name, other)
         shape = x.shape[-1:] if name == "weight" else x.shape
         right_dtype = other.is_floating_point() if name == "weight" else other.dtype == x.dtype
         if other.shape != shape or other.device != x.device or not right_dtype:

@@ -165,3 +165,15 @@ def test_a_blockwise_layer_that_left_its_gpu_is_right_under_inductor(gpu):
     got, want = torch.compile(layer, fullgraph=True)(x), layer(x)
     assert layer.weight is None and torch.equal(got, want)
     assert error(torch.autograd.grad(got.sum(), x)[0], torch.autograd.grad(want.sum(), x)[0]) < 0.01
+
+
+def test_layers_whose_parameters_require_gradients_still_compile(gpu):
+    gpu.tune((256, 128), (128, 256), few=50.0)
+    layer, mlp, x = autotune.Linear.from_linear(linear(N, K)).requires_grad_(True), Mlp(), rows(32)
+    y = torch.compile(lambda x: layer(ops.quantize(x)), backend="aot_eager", fullgraph=True)(x)
+    assert torch.equal(y, layer(ops.quantize(x))) and not y.requires_grad
+    autotune.convert(mlp)
+    mlp.down.requires_grad_(True)
+    y = torch.compile(mlp, backend="aot_eager", fullgraph=True)(x)
+    y.sum().backward()
+    assert error(y.detach(), mlp(x).detach()) < 0.05

@@ -2,13 +2,14 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional
 
 from autotune import AutotuneError, AutotuneWarning, InputError, Linear, ops
 from autotune.runtime import linear as runtime
-from autotune.runtime import producers
+from autotune.runtime import producers, runner
 from autotune.runtime.handle import Handle, Range, lookup_handle, parse_handle
 from autotune_kernels import reference
 from autotune_kernels.config import Config
@@ -236,3 +237,57 @@ def test_the_row_by_row_op_passes_opcheck():
     torch.library.opcheck(
         torch.ops.autotune.linear_by_rows, (rows(3, K).requires_grad_(), *source.parameters())
     )
+
+
+def test_a_handle_takes_numpy_integers():
+    assert lookup_handle(np.int64(N), np.int32(K)) == lookup_handle(N, K)
+
+
+def test_whatever_is_not_a_tensor_is_named(gpu):
+    (handle, weight, scale, *_), _ = engine_layer()
+    x = rows(4, K)
+    wrapped, (values, x_scale) = ops.quantize(x), producers.quantize(x, "rowwise")
+    layer = handle, weight, scale
+    for name, function, *arguments in [
+        ("x", runtime.linear, wrapped, *layer),
+        ("weight", runtime.linear, x, handle, None, scale),
+        ("weight_scale", runtime.linear, x, handle, weight, None),
+        ("bias", runtime.linear, x, *layer, None, 0.5),
+        ("x", runtime.quantized_linear, wrapped, x_scale, *layer),
+        ("x_scale", runtime.quantized_linear, values, 0.5, *layer),
+        ("gate", runtime.silu_mul_linear, wrapped, x, *layer),
+        ("up", runtime.silu_mul_linear, x, None, *layer),
+        ("the input", producers.quantize, wrapped, "rowwise"),
+        ("weight", producers.rms_norm_quantize, x, None, 1e-6, None, "rowwise"),
+    ]:
+        with pytest.raises(InputError, match=f"^{name} must be a tensor"):
+            function(*arguments)
+
+
+def test_a_warm_up_refuses_tensorwise_scales_that_differ(gpu):
+    arguments, _ = engine_layer("tensorwise")
+    runtime.warm_up(*arguments)
+    arguments[2][N // 2 :] *= 10
+    with pytest.raises(InputError, match="recipe='rowwise'"):
+        runtime.warm_up(*arguments)
+
+
+def test_a_producers_blockwise_scale_is_passed_transposed(gpu):
+    arguments, _ = engine_layer("blockwise")
+    x = rows(2, K) * torch.tensor([[1], [100]])  # as many rows as groups
+    q = ops.quantize(x, recipe="blockwise")
+    want = runtime.quantized_linear(*producers.quantize(x, "blockwise"), *arguments)
+    assert torch.equal(runtime.quantized_linear(q._padded, q.scale.flatten(0, -2).t(), *arguments), want)
+
+
+def test_another_packages_kernel_is_warmed_at_each_m_that_triton_specializes(gpu, site, monkeypatch):
+    site.install()
+    ran = set()
+    plan = lambda x, weight, bias, y: ran.add((len(y), isinstance(x, reference.Quantized)))  # noqa: E731
+    monkeypatch.setattr(runner, "make_plan", lambda *args: plan)
+    table = (Range(None, (Config.of("other", block_m=16, stages=2),), False),)
+    handle = str(Handle(Problem(N, K), gpu=gpu.device, tables=(table,)))
+    (_, *tensors), _ = engine_layer()
+    runtime.linear(rows(1, K), handle, *tensors)
+    runtime.warm_up(handle, *tensors)
+    assert ran == {(m, quantized) for m in (1, 16, 17) for quantized in (False, True)}
