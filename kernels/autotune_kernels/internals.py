@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import is_fake
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import GetAttrKey, register_pytree_node
 
 from autotune_kernels.device import Device
@@ -51,6 +52,24 @@ def new_empty(device: torch.device) -> Callable[[Any, Any, torch.dtype], Tensor]
     """An allocator that takes sizes, strides and a dtype. Inductor's takes half the time of `torch.empty`."""
     inductors = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}", None)
     return inductors or (lambda *form: torch.empty_strided(*form[:2], dtype=form[2], device=device))
+
+
+class TorchWork(TorchDispatchMode):
+    """A context that notes whether torch reads or writes any tensor's values in this thread.
+
+    Unlike `write_count`, it works in inference mode. Views and uninitialized allocations do not count.
+    """
+
+    _ALLOCATIONS = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.seen = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not (func.is_view or func.overloadpacket.__name__ in self._ALLOCATIONS):
+            self.seen = True
+        return func(*args, **(kwargs or {}))
 
 
 def register_container(kind: type, name: str, tensors: Sequence[str], constants: Sequence[str]) -> None:
@@ -157,6 +176,20 @@ def build_launcher(compiled: Any) -> None:
         from triton.backends.nvidia.driver import CudaLauncher
 
         CudaLauncher(compiled.src, compiled.metadata)
+
+
+def shared_memory_bytes(compiled: Any) -> int:
+    return int(compiled.metadata.shared)
+
+
+def constexpr_positions(kernel: Any) -> set[int]:
+    """Empty in Triton's interpreter, which compiles nothing in."""
+    return {param.num for param in getattr(kernel, "params", ()) if param.is_constexpr}
+
+
+def default_arguments(kernel: Any) -> dict[str, Any]:
+    """Empty in Triton's interpreter, which fills them in itself."""
+    return {param.name: param.default for param in getattr(kernel, "params", ()) if param.has_default}
 
 
 def compute_cache_keys(namespace: Mapping[str, object]) -> None:
