@@ -26,12 +26,16 @@ class PostgresDatabase:
         self._server = server
         self._current: tuple[Any, float] | None = None  # the driver's connection, and when it began
         self._cancelled: object = None
+        self._revision: str | None = None  # as last read
         self._engine = postgres.engine(server)
         try:
             with postgres.transaction(self._engine, server, write=False) as connection:
                 if self._is_up_to_date(connection):
                     return
-            with self.transaction(write=True) as connection:
+            with (
+                migrations.explaining_failure(server, self._revision),
+                self.transaction(write=True) as connection,
+            ):
                 migrations.upgrade(connection)
         except BaseException:
             self.close()
@@ -73,6 +77,7 @@ class PostgresDatabase:
         names = postgres.our_tables(connection, self._server)
         try:
             found = connection.exec_driver_sql(migrations.SELECT_REVISION).all() if names else None
+            self._revision = found[0][0] if found else None
             return found is not None and migrations.is_newest(self._server, found, names)
         except ValueError as error:
             raise explain(self._server, error) from error

@@ -6,7 +6,7 @@ import sqlite3
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import sqlalchemy as sa
@@ -33,16 +33,11 @@ class SqliteDatabase:
             # No isolation level: the driver must not begin or commit transactions by itself.
             connect_args={"timeout": _SLICE_S, "isolation_level": None},
         )
+        self._revision: str | None = None  # as found on opening
+        # Checked without a write lock, so a read-only database can be shown and exported.
+        if not self._is_up_to_date():
+            self._upgrade()
         sa.event.listen(self._engine, "connect", lambda dbapi, _: dbapi.execute("PRAGMA foreign_keys = ON"))
-        if self._is_up_to_date():
-            return  # Without a write lock, so a read-only database can be shown and exported.
-        try:
-            # Alembic reads the revision under the write lock, so of many processes only one migrates.
-            with self.transaction(write=True) as connection:
-                migrations.upgrade(connection)
-        except BaseException:
-            self.close()
-            raise
 
     def close(self) -> None:
         with self._lock:
@@ -62,6 +57,26 @@ class SqliteDatabase:
 
     def stop_waiting(self) -> None:
         self._stop.set()
+
+    def _upgrade(self) -> None:
+        """Runs with foreign keys off. Otherwise, copying a table would delete the rows that refer to it."""
+        try:
+            # Alembic reads the revision under the write lock, so of many processes only one migrates.
+            with (
+                migrations.explaining_failure(self._path, self._revision),
+                self.transaction(write=True) as connection,
+            ):
+                migrations.upgrade(connection)
+            if self._revision is not None:
+                self._shrink()
+        finally:
+            self.close()
+
+    def _shrink(self) -> None:
+        """Gives back the space of the tables that were copied. If that fails, later writes will use it."""
+        with suppress(sa.exc.DBAPIError), self._engine.connect() as connection:
+            if connection.exec_driver_sql("PRAGMA freelist_count").scalar():
+                connection.exec_driver_sql("VACUUM")
 
     def _wait_to_run(self, connection: sa.Connection, statement: str) -> None:
         deadline = time.monotonic() + WRITE_WAIT_S
@@ -90,6 +105,7 @@ class SqliteDatabase:
     def _vet(self, connection: sqlite3.Connection) -> bool:
         found = connection.execute(migrations.SELECT_REVISION).fetchall()
         newest = migrations.is_newest(self._path, found, sqlite_file.table_names(connection))
+        self._revision = found[0][0]
         (health,) = connection.execute("PRAGMA quick_check(1)").fetchone()
         if health != "ok":
             raise ValueError(health.splitlines()[-1])

@@ -149,9 +149,11 @@ def test_a_version_1_database_keeps_its_engine_winners_and_imported_rows(release
 
 def test_a_migration_that_fails_changes_nothing(version_1):
     with closing(sqlite3.connect(version_1)) as connection:
-        connection.execute("CREATE VIEW current_operation_winners AS SELECT 1")  # which it creates last
+        connection.execute("CREATE VIEW current_operation_winners AS SELECT 1")  # a name that it needs
     before = version_1.read_bytes()
-    with pytest.raises(StorageError, match="already exists"):
+    with pytest.raises(
+        StorageError, match=r"from revision 1 to 2.*current_operation_winners.* already exists"
+    ):
         Store(version_1)
     assert version_1.read_bytes() == before
 
@@ -173,6 +175,150 @@ def test_users_keep_their_rights_on_a_migrated_server(postgres, version_1):
         store.add_seeds([SeedRow(VLLM, 16, "row", {})])
     url = postgres.url(name, user=f"read%20%25s%20{name}", password="a")
     assert sorted(read_source(url), key=slot) == VERSION_2
+
+
+def run_sql(location, *statements):
+    with connected(location) as connection:
+        for statement in statements:
+            connection.exec_driver_sql(statement)
+
+
+def own_objects(path):
+    with connected(path) as connection:
+        return set(
+            connection.exec_driver_sql("SELECT sql FROM sqlite_master WHERE name LIKE 'my%'").scalars()
+        )
+
+
+def log_trigger(location, table, column):
+    """Statements for a trigger that copies a column of each new or changed row to `my_log`."""
+    log = f"INSERT INTO my_log VALUES (NEW.{column});"
+    if not isinstance(location, Server):
+        return [
+            f"CREATE TRIGGER my_{event} AFTER {event} ON {table} BEGIN {log} END"
+            for event in ("insert", "update")
+        ]
+    return [
+        f"CREATE FUNCTION log() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN {log} RETURN NULL; END'",
+        f"CREATE TRIGGER my_insert AFTER INSERT OR UPDATE ON {table} FOR EACH ROW EXECUTE FUNCTION log()",
+    ]
+
+
+@pytest.mark.filterwarnings("ignore:Skipped unsupported reflection")
+def test_a_users_own_views_indexes_triggers_and_tables_survive(released):
+    location = database_location(released("database_v1.sql"))
+    run_sql(
+        location,
+        "CREATE VIEW my_speedups AS SELECT n, bf16_us / fp8_time_us AS gain FROM current_winners",
+        'CREATE VIEW "my ""best"" :one" AS SELECT max(gain) AS gain FROM my_speedups',
+        'CREATE VIEW my_history AS SELECT "n", date FROM winners',
+        "CREATE VIEW my_failures AS SELECT kernel FROM measurements WHERE status != 'ok'",
+        "CREATE INDEX my_index ON measurements (lower(kernel), m DESC) WHERE status = 'ok'",
+        "CREATE TABLE my_notes (winner integer REFERENCES winners (id) ON DELETE CASCADE)",
+        "INSERT INTO my_notes SELECT id FROM winners",
+        "CREATE TABLE my_log (m integer)",
+        *log_trigger(location, "measurements", "m"),
+    )
+    names = ("my_speedups", '"my ""best"" :one"', "my_history", "my_failures", "my_notes", "my_log")
+    before = [count(location, name) for name in names]
+    texts = None if isinstance(location, Server) else own_objects(location)
+    with Store(location) as store:
+        assert [count(location, name) for name in names] == before
+        assert texts is None or own_objects(location) == texts
+        store.add_measurements(store.start_run(H100, winner().provenance), [measurement()])
+    assert count(location, "my_log") == 1
+    run_sql(location, "DROP INDEX my_index")
+
+
+@pytest.mark.filterwarnings("ignore:Skipped unsupported reflection")
+def test_whatever_needs_a_dropped_column_is_named_and_kept(released):
+    location = database_location(released("database_v1.sql"))
+    run_sql(
+        location,
+        "CREATE VIEW my_sizes AS SELECT n FROM measurements",
+        'CREATE VIEW my_quoted AS SELECT "recipe" FROM measurements',
+        "CREATE VIEW my_sound AS SELECT m FROM measurements",
+        "CREATE INDEX my_index ON measurements (m, k)",
+        "CREATE TABLE my_log (n integer)",
+        *log_trigger(location, "measurements", "n"),
+    )
+    with pytest.raises(
+        StorageError, match=r"from revision 1 to 2.*Nothing was changed\. Drop them"
+    ) as caught:
+        Store(location)
+    for name in ("view my_sizes", "view my_quoted", "index my_index", "trigger my_insert"):
+        assert name in str(caught.value)
+    assert "my_sound" not in str(caught.value)
+    run_sql(location, "DROP VIEW my_sizes", "DROP VIEW my_quoted", "DROP INDEX my_index")
+    if isinstance(location, Server):
+        run_sql(location, "DROP TRIGGER my_insert ON measurements")
+    else:
+        run_sql(location, "DROP TRIGGER my_insert", "DROP TRIGGER my_update")
+    with Store(location) as store:
+        assert store.winners() == VERSION_1
+
+
+def test_a_view_that_was_broken_already_or_has_a_trigger_is_kept(version_1):
+    run_sql(
+        version_1,
+        "CREATE VIEW my_broken AS SELECT my_function(n) FROM gone",
+        "CREATE TRIGGER my_delete INSTEAD OF DELETE ON current_winners BEGIN DELETE FROM winners; END",
+    )
+    before = own_objects(version_1)
+    Store(version_1).close()
+    assert own_objects(version_1) == before
+
+
+def test_a_row_that_refers_to_an_imported_measurement_is_not_orphaned(tmp_path):
+    path = thaw("database_v1_engines.sql", tmp_path / "engines.db")
+    run_sql(
+        path,
+        "CREATE TABLE my_notes (measurement integer REFERENCES measurements (id))",
+        "INSERT INTO my_notes SELECT id FROM measurements",
+    )
+    with pytest.raises(StorageError, match="a foreign key of table my_notes"):
+        Store(path)
+
+
+def test_a_migrated_file_keeps_no_free_space_and_enforces_foreign_keys(version_1):
+    with Store(version_1) as store, pytest.raises(StorageError, match="FOREIGN KEY"):
+        store.add_measurements(99, [measurement()])
+    with connected(version_1) as connection:
+        assert connection.exec_driver_sql("PRAGMA freelist_count").scalar() == 0
+
+
+def test_a_file_that_cannot_be_shrunk_is_migrated_all_the_same(version_1):
+    with closing(sqlite3.connect(version_1)) as connection:
+        # VACUUM builds every index again, and so fails without this function.
+        connection.create_function("mine", 1, str, deterministic=True)
+        connection.executescript(
+            "CREATE TABLE my_notes (note); CREATE INDEX my_index ON my_notes (mine(note))"
+        )
+    with Store(version_1) as store:
+        assert store.winners() == VERSION_1
+
+
+@pytest.mark.filterwarnings("ignore:Skipped unsupported reflection")
+def test_only_the_owner_or_a_superuser_migrates_and_the_owner_keeps_everything(postgres, version_1):
+    postgres.sql("CREATE USER \"the %s owner\" PASSWORD 'a'; CREATE USER node PASSWORD 'a'")
+    name = postgres.new_database('OWNER "the %s owner"')
+    owner, node = (
+        database_location(postgres.url(name, user=user, password="a"))
+        for user in ("the%20%25s%20owner", "node")
+    )
+    copy_to_server(version_1, owner)
+    postgres.sql("GRANT SELECT ON autotune_version TO node; GRANT ALL ON winners TO node", name)
+    with pytest.raises(StorageError, match=r"from revision 1 to 2: .*must be owner.*as the user who owns"):
+        Store(node)
+    Store(database_location(postgres.url(name))).close()
+    owners = (
+        "SELECT DISTINCT pg_get_userbyid(relowner) FROM pg_class WHERE relnamespace = 'public'::regnamespace"
+    )
+    assert postgres.sql(owners, name) == [("the %s owner",)]
+    with Store(owner) as store:
+        store.merge(VERSION_2)
+        store.add_seeds([SeedRow(VLLM, 16, "row", {})])
+        assert store.winners() == VERSION_2
 
 
 def test_a_reader_of_version_1_never_sees_another_kind_of_winner(store):

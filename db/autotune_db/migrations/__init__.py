@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -14,11 +15,13 @@ from sqlalchemy import Connection
 
 from autotune_db import schema
 from autotune_db.location import Location
+from autotune_db.migrations.user_objects import Blocked
 from autotune_db.records import StorageError
 from autotune_db.rows import SELECT_FROM
 from autotune_db.sqlite_file import VERSION_TABLE
 
 SELECT_REVISION = f"SELECT version_num FROM {VERSION_TABLE}"
+_INSUFFICIENT_PRIVILEGE = "42501"  # PostgreSQL's SQLSTATE
 
 # Alembic keeps the running migration in module globals, so a process can run only one at a time.
 _ONE_AT_A_TIME = threading.Lock()
@@ -54,6 +57,26 @@ def upgrade(connection: Connection, revision: str = "head") -> None:
     config.attributes["connection"] = connection
     with _ONE_AT_A_TIME:
         command.upgrade(config, revision)
+
+
+@contextmanager
+def explaining_failure(location: Location, revision: str | None) -> Iterator[None]:
+    """Surrounds the transaction that upgrades from `revision`, which is None for an empty database."""
+    try:
+        yield
+    except (Blocked, StorageError) as error:
+        if revision is None:
+            raise
+        if isinstance(error, Blocked):
+            remedy = "Drop them, run the command again, and then make them for the new schema"
+        elif getattr(getattr(error.__cause__, "orig", None), "sqlstate", None) == _INSUFFICIENT_PRIVILEGE:
+            remedy = "Run the command once as the user who owns the tables, or as a superuser"
+        else:
+            remedy = "Put that right and run the command again"
+        raise StorageError(
+            f"{location}: cannot upgrade the schema from revision {revision} to {revisions()[0]}: "
+            f"{str(error).removeprefix(f'{location}: ')}. Nothing was changed. {remedy}"
+        ) from error
 
 
 def _config() -> Config:

@@ -6,6 +6,8 @@ from typing import Any
 import sqlalchemy as sa
 from alembic import op
 
+from autotune_db.migrations.user_objects import preserved
+
 revision = "2"
 down_revision = "1"
 
@@ -42,9 +44,20 @@ SELECT format('GRANT %s ON %I TO %s', privilege_type, CAST(:target AS text),
               CASE grantee WHEN 0 THEN 'PUBLIC' ELSE CAST(CAST(grantee AS regrole) AS text) END)
 FROM pg_class, aclexplode(relacl) WHERE oid = to_regclass(:source)
 """
+_OWNER_LIKE = """
+SELECT format('ALTER TABLE %I OWNER TO %I', CAST(:target AS text), pg_get_userbyid(relowner))
+FROM pg_class WHERE oid = to_regclass(:source)
+"""
 
 
 def upgrade() -> None:
+    ours = ("current_winners", "ix_measurements_problem", "uq_winners_current_slot")
+    tables = ("measurements", "winners")
+    with preserved(op.get_bind(), tables=tables, ours=ours, dropped=("measurements", _LAYER)):
+        _change_schema()
+
+
+def _change_schema() -> None:
     is_sqlite = op.get_bind().dialect.name == "sqlite"
     for table in ("measurements", "winners"):
         _add_keys(table)
@@ -76,9 +89,9 @@ def upgrade() -> None:
     op.execute(f"{'CREATE' if is_sqlite else 'CREATE OR REPLACE'} {_CURRENT_WINNERS}")
     op.execute(f"CREATE {_CURRENT_OPERATION_WINNERS}")
     if not is_sqlite:
-        _grant_like("current_winners", "current_operation_winners")
-        _grant_like("measurements", "seeds")
-        _grant_like("measurements_id_seq", "seeds_id_seq")
+        _copy_rights("current_winners", "current_operation_winners")
+        _copy_rights("measurements", "seeds")
+        _copy_rights("measurements_id_seq", "seeds_id_seq")
 
 
 def _add_keys(name: str) -> None:
@@ -125,8 +138,9 @@ def _move_seeds() -> None:
     op.execute(f"DELETE FROM gpus WHERE id IN ({_SEEDS_GPU}) AND id NOT IN (SELECT gpu_id FROM winners)")
 
 
-def _grant_like(source: str, target: str) -> None:
-    """Gives every user the rights on a new relation that they have on its older counterpart."""
+def _copy_rights(source: str, target: str) -> None:
+    """Gives a new relation the owner of its older counterpart, and every user the same rights on it."""
     connection = op.get_bind()
-    for grant in connection.scalars(sa.text(_GRANTS_LIKE), {"source": source, "target": target}).all():
-        connection.exec_driver_sql(grant.replace("%", "%%"))
+    for query in (_OWNER_LIKE, _GRANTS_LIKE):
+        for statement in connection.scalars(sa.text(query), {"source": source, "target": target}).all():
+            connection.exec_driver_sql(statement.replace("%", "%%"))
