@@ -84,8 +84,9 @@ def illegal_picks(winner: Winner) -> Iterator[tuple[Pick, str]]:
 
 
 def as_it_runs(winner: Winner) -> Winner | None:
-    """The winner without its illegal configs; None if it needs one of them, and so cannot serve."""
-    if not (illegal := [pick for pick, _ in illegal_picks(winner)]):
+    """The winner with its first legal config as the best; None if it needs one and has none."""
+    illegal = [pick for pick, _ in illegal_picks(winner)]
+    if not illegal and (winner.best or not winner.runner_up):
         return winner
     legal = next((pick for pick in (winner.best, winner.runner_up) if pick and pick not in illegal), None)
     return None if legal is None and winner.beats_baseline else replace(winner, best=legal, runner_up=None)

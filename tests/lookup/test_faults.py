@@ -124,6 +124,13 @@ def test_a_config_that_cannot_run_yields_to_its_runner_up(fault):
     assert "cannot run" in warning
 
 
+def test_without_fallback_a_runner_up_serves_where_there_is_no_best_config():
+    store(winner(best=None, beats_baseline=False, runner_up=pick(77.0, portable=True)))
+    choice = autotune.lookup(16, N, K, gpu="h100", fallback=False)
+    assert (choice.source, choice.time_us, choice.config) == ("tuned", 77.0, pick(portable=True).config)
+    assert autotune.lookup(16, N, K, gpu="h100").precision == "bf16"
+
+
 def test_a_winner_that_cannot_run_yields_to_the_next_source(serve_table):
     store(winner(25.0))
     serve_table(winner(best=UNRUNNABLE["kernel"]))
