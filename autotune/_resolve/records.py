@@ -14,7 +14,7 @@ from autotune_db.records import Gpu, Key, Measurement, Pick, SeedRow, Winner, tr
 from autotune_kernels.config import Config, Params
 from autotune_kernels.device import Device
 from autotune_kernels.operations import find_operation, operation_of
-from autotune_kernels.operations.spec import AnyProblem, Fields, Operation
+from autotune_kernels.operations.spec import AnyProblem, Fields, Operation, fields_label
 
 
 class ShippedWinner(Winner):
@@ -52,18 +52,32 @@ def operation_for(key: Key) -> Operation[Any]:
 @lru_cache(maxsize=4096)
 def problem_of(key: Key) -> Any:
     """Raises ValueError if this release cannot run it."""
+    operation = operation_for(key)
     try:
-        return operation_for(key).problem(key.fields)
+        problem = operation.problem(key.fields)
     except TypeError as error:
         raise ValueError(f"not a key of the {key.operation} operation ({error})") from None
+    # A problem may have defaults, and fields that are no part of its key.
+    if (names := operation.key(problem).keys()) != key.fields.keys():
+        raise ValueError(f"not a key of the {key.operation} operation (its fields are {', '.join(names)})")
+    return problem
+
+
+def is_understood(key: Key) -> bool:
+    """Whether this release knows its operation and what each of its fields means."""
+    try:
+        return key.layer is not None or problem_of(key) is not None
+    except ValueError:
+        return False
 
 
 def size_label(key: Key) -> str:
-    return operation_for(key).size_label(key.fields)
+    """An operation's own label would leave out a field that it does not know."""
+    return operation_for(key).size_label(key.fields) if is_understood(key) else fields_label(key.fields)
 
 
 def setting_label(key: Key) -> str:
-    return operation_for(key).setting_label(key.fields)
+    return operation_for(key).setting_label(key.fields) if is_understood(key) else key.operation
 
 
 def source_of(winner: Winner) -> Source:
@@ -91,8 +105,11 @@ def bucket_of(winner: Winner) -> Bucket:
 def is_stale(winner: Winner) -> bool:
     """Whether Triton's minor version or the kernel has changed since the winner was timed.
 
-    False where that cannot be told, as for the kernel of an engine that is not installed.
+    False where that cannot be told, as for the kernel of an engine that is not installed. False for a
+    replayed winner too: it never claimed to be timed here, and replaying again would not renew it.
     """
+    if winner.provenance.replayed:
+        return False
     operation, pick = operation_for(winner.key), winner.best
     current = operation.kernel_hash((pick or operation.baseline).kernel)
     if current is None:

@@ -23,7 +23,7 @@ from autotune.models.traffic import Traffic
 from autotune.models.workload import Shape
 from autotune.report.terminal import NOTHING, Column, heading, microseconds, speed_up, styled, table
 from autotune.report.words import counted, tritons_of
-from autotune_db.records import Winner, slot
+from autotune_db.records import Key, Winner, slot
 from autotune_kernels.problem import RECIPES
 
 _EAGER = "Eager is the choice without a graph, where the cost of launches counts."
@@ -86,15 +86,15 @@ def _problems(winners: Sequence[Winner], shapes: Sequence[Shape]) -> Iterator[st
     names = defaultdict(list)
     for shape in shapes:
         names[f"{shape.n}x{shape.k}"].append(shape.name)
-    problems: dict[str, dict[Bucket, dict[str, Winner]]] = {size: {} for size in names}
+    places = {size: place for place, size in enumerate(names)}
+    problems: dict[Key, dict[Bucket, dict[str, Winner]]] = {}
     for winner in winners:
-        buckets = problems.setdefault(size_label(winner.key), {})
-        buckets.setdefault(bucket_of(winner), {})[winner.mode] = winner
-    for size, buckets in problems.items():
-        if buckets:
-            title = f"{size}  {', '.join(name for name in names[size] if name != size)}".rstrip()
-            rows = [_row(bucket, modes, with_eager) for bucket, modes in buckets.items()]
-            yield f"{heading(title)}\n{table(columns, rows)}"
+        problems.setdefault(winner.key, {}).setdefault(bucket_of(winner), {})[winner.mode] = winner
+    for key in sorted(problems, key=lambda key: places.get(size_label(key), len(places))):
+        size = size_label(key)
+        title = f"{size}  {', '.join(name for name in names[size] if name != size)}".rstrip()
+        rows = [_row(bucket, modes, with_eager) for bucket, modes in problems[key].items()]
+        yield f"{heading(title)}\n{table(columns, rows)}"
 
 
 def _row(bucket: Bucket, modes: Mapping[str, Winner], with_eager: bool) -> list[str | Text]:

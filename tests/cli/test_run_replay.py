@@ -2,6 +2,9 @@
 
 import json
 
+import pytest
+
+from autotune._resolve.records import installed_triton
 from autotune_db.location import database_location
 from cli.screen import lines
 
@@ -33,3 +36,13 @@ def test_a_second_replay_has_nothing_left_to_do(cli):
     assert (second["tuned"], second["already_tuned"], second["measured"]) == (0, 2, 0)
     assert second["winners"] == first["winners"]
     assert not database_location().exists()
+
+
+@pytest.mark.parametrize("triton", [installed_triton(), "99.0.0"])
+def test_a_replay_is_never_stale_since_replaying_again_would_not_mend_that(cli, monkeypatch, triton):
+    monkeypatch.setattr("autotune._resolve.records.installed_triton", lambda: triton)
+    for command in (f"{REPLAY} --trials 12", "show", "lookup 16 4096 4096 --gpu h100"):
+        shown = cli(command).stdout.replace(str(database_location()), "")
+        assert "replayed" in shown
+        assert "stale" not in shown and "tune it again" not in shown
+    assert [entry["stale"] for entry in json.loads(cli("show --json").stdout)] == [False, False]

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from autotune_db.entries import from_entry
+from autotune_db.records import Key
 from autotune_kernels.registry import FAMILIES
 from cli.screen import lines, width
 from lookup.samples import H100, H200, OLD_TRITON, REPLAYED, K, N, pick, store, winner
@@ -118,3 +119,15 @@ def test_nothing_to_show_is_a_note(cli):
     result = cli("show --gpu h200 --json")
     assert json.loads(result.stdout) == []
     assert "filters" in result.stderr
+
+
+@pytest.mark.parametrize("extra", [{"epilogue": "silu"}, {"bias": True}])
+def test_a_dense_key_with_another_field_does_not_pass_for_the_plain_layer(cli, extra):
+    key = Key("dense", winner().key.fields | extra)
+    store(winner(10.0), winner(20.0, key=key))
+    shown = lines(cli("show").stdout)
+    assert shown[shown.index(f"{N}x{K}") + 2] == f"9-16 {KERNEL} 10.0 4.00x"
+    ((name, value),) = extra.items()
+    title = f"{name}={value} k={K} n={N} precise=False recipe=rowwise static=False"
+    assert shown[shown.index(title) + 2] == f"9-16 {KERNEL} 20.0 2.00x"
+    assert "graph 4.00x (FP8 wins 1 of 1 bucket)" in shown

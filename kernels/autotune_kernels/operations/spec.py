@@ -117,6 +117,11 @@ class Operation(ABC, Generic[P]):
 
     legend: str = "Choice is the baseline or a kernel, timed in a CUDA graph at the top of its bucket."
 
+    @property
+    def search_mode(self) -> Mode:
+        """How a search times configs: in a graph, which leaves out the host's noise, if it runs in one."""
+        return "graph" if "graph" in self.modes else "eager"
+
     # The key
 
     def key(self, problem: P) -> Fields:
@@ -186,7 +191,7 @@ class Operation(ABC, Generic[P]):
     def is_portable(self, config: Config) -> bool:
         return self.families[config.kernel].portable
 
-    # Words for reports. These take a key and not a problem, so that any stored winner can be shown.
+    # Words for reports. These take a key and not a problem, so that an unknown recipe can be shown.
 
     def size_label(self, key: Fields) -> str:
         """Tells a problem from the others that share its `setting_label`, as in "4096x4096"."""
@@ -205,4 +210,4 @@ class Operation(ABC, Generic[P]):
 
 
 def fields_label(key: Fields) -> str:
-    return " ".join(f"{name}={value}" for name, value in key.items())
+    return " ".join(f"{name}={value}" for name, value in sorted(key.items()))
