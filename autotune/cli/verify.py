@@ -11,7 +11,15 @@ import click
 
 from autotune._errors import AutotuneError
 from autotune._resolve.precedence import without_split_buckets
-from autotune._resolve.records import as_gpu, bucket_of, is_stale, operation_for, setting_label, size_label
+from autotune._resolve.records import (
+    as_gpu,
+    bucket_of,
+    is_stale,
+    is_understood,
+    operation_for,
+    setting_label,
+    size_label,
+)
 from autotune.cli import options
 from autotune.cli.database import locate
 from autotune.cli.output import note, print_json, say, winner_json
@@ -20,6 +28,7 @@ from autotune.report.words import counted
 
 if TYPE_CHECKING:
     from autotune.tuner.verify import Finding
+    from autotune_db.records import Key
 
 
 @click.command()
@@ -56,11 +65,12 @@ def verify(
       autotune verify --model llama-8b --retune
     """
     stored = select(db, None, model, shapes, tp, layout)
-    ours = [winner for winner in stored.winners if operation_for(winner.key).served]
+    ours = [
+        winner for winner in stored.winners if is_understood(winner.key) and operation_for(winner.key).served
+    ]
     if stored.winners and not ours:
-        raise AutotuneError(
-            "the stored winners are all for an engine's kernel, and only ours can be verified"
-        )
+        kinds = " or ".join(dict.fromkeys(_foreign_kind(winner.key) for winner in stored.winners))
+        raise AutotuneError(f"the stored winners are all for {kinds}, and only ours can be verified")
     measured = [winner for winner in ours if not winner.provenance.replayed]
     if not measured:
         raise AutotuneError("replayed winners cannot be verified" if stored.winners else stored.if_empty)
@@ -94,6 +104,12 @@ def verify(
             say(line)
     if skipped or (regressed and not retune) or any(finding.result == "unchecked" for finding in findings):
         click.get_current_context().exit(1)
+
+
+def _foreign_kind(key: Key) -> str:
+    if not is_understood(key):
+        return f"problems of {key.operation!r} that this release does not know"
+    return "an engine's kernel" if key.layer else f"{key.operation!r}, which lookup does not serve"
 
 
 def _as_json(finding: Finding) -> dict[str, Any]:

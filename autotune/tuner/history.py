@@ -68,7 +68,8 @@ class TuningHistory:
         return None if winner is None else self._legal(winner, problem)
 
     def is_split(self, problem: AnyProblem, bucket: Bucket) -> bool:
-        return any(self.winner(problem, half, "graph") for half in bucket.halves)
+        mode = operation_of(problem).search_mode
+        return any(self.winner(problem, half, mode) for half in bucket.halves)
 
     def is_fresh(self, problem: AnyProblem, bucket: Bucket, mode: Mode) -> bool:
         """Whether it has a winner that was timed with this Triton and these kernels."""
@@ -98,7 +99,8 @@ class TuningHistory:
                 similar[config] = None
             if len(similar) == _SIMILAR_WINNERS:
                 break
-        return Hints(self.incumbent(problem, bucket, "graph"), list(imported), list(similar))
+        incumbent = self.incumbent(problem, bucket, operation_of(problem).search_mode)
+        return Hints(incumbent, list(imported), list(similar))
 
     def add_outcomes(
         self, problem: AnyProblem, m: int, mode: Mode, stage: Stage, outcomes: Mapping[Config, Outcome]
@@ -132,7 +134,7 @@ class TuningHistory:
         return tuple(filter(None, found))
 
     def _most_similar(self, problem: AnyProblem, m: int) -> Iterator[Winner]:
-        """The operation's graph winners, nearest first. Another GPU counts as one doubling of a size."""
+        """Its winners in the search's mode, nearest first. Another GPU counts as one doubling of a size."""
 
         @cache
         def distance_to(key: Key) -> float:
@@ -148,7 +150,8 @@ class TuningHistory:
 
         with self._lock:
             winners = [*self._winners.values(), *self._elsewhere]
-        alike = (w for w in winners if w.mode == "graph" and w.key.operation == problem.operation)
+        mode = operation_of(problem).search_mode
+        alike = (w for w in winners if w.mode == mode and w.key.operation == problem.operation)
         return (winner for winner in sorted(alike, key=distance) if distance_to(winner.key) < math.inf)
 
     def _as_winner(self, problem: AnyProblem, bucket: Bucket, mode: Mode, result: TuningResult) -> Winner:

@@ -62,11 +62,11 @@ class TaskTuner:
             for mode in modes_of(backend, problem)
         }
         if not searched and OUT_OF_MEMORY in outcomes.values():
-            raise NoResult(f"no FP8 config could be timed: {OUT_OF_MEMORY.detail}")
+            raise NoResult(f"{task.operation.config_title} could not be timed: {OUT_OF_MEMORY.detail}")
         history.add_winners(problem, bucket, results)
         # Tiles that fill the GPU at the top of a bucket may leave half of it idle at the bottom. Lookup
         # prefers the halves, so once stored they are kept up to date.
-        if bucket.halves and (results["graph"].selection.split or history.is_split(*task)):
+        if bucket.halves and (results[task.operation.search_mode].selection.split or history.is_split(*task)):
             self._tune_halves(task, trials)
             if self.clock.is_up:
                 return True
@@ -90,7 +90,7 @@ class TaskTuner:
 
         while batch := search.ask(min(BATCH, max(trials - len(search.outcomes), 0))):
             for config, outcome in self.backend.measure(problem, m, batch, should_stop):
-                self.history.add_outcomes(problem, m, "graph", "search", {config: outcome})
+                self.history.add_outcomes(problem, m, task.operation.search_mode, "search", {config: outcome})
                 search.tell(config, outcome)
                 self.on_outcome(outcome)
             if self.clock.is_up:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from autotune._errors import AutotuneError, InputError
 from autotune._lookup import reload
 from autotune._resolve.dispatch_table import make_problem
+from autotune._resolve.records import key_of
 from autotune.engines.tables.operation import engine_problems
 from autotune.models.traffic import Traffic, read_traffic, traffic_workload
 from autotune.models.workload import Shape, Workload, workload
@@ -19,6 +20,7 @@ from autotune.tuner.backends.opening import open_backends
 from autotune.tuner.budget import Clock, seconds_of
 from autotune.tuner.run import Run
 from autotune.tuner.task import TuningTask
+from autotune_db.entries import EntryError, check_key
 from autotune_db.location import Location, database_location
 from autotune_db.records import StorageError, Winner
 from autotune_db.store import Store
@@ -131,6 +133,11 @@ def run_jobs(
 ) -> Summary:
     """Tunes problems of any operation, or of several."""
     clock, tasks = clock or Clock(), dict.fromkeys(job.task for job in jobs)
+    for problem in dict.fromkeys(task.problem for task in tasks):
+        try:
+            check_key(key_of(problem))
+        except EntryError as error:
+            raise InputError(f"the winners of {problem} could not be stored: {error}") from None
     try:
         location = database_location(db)
         with open_backends(tasks, replay, gpus, ray, clock.patience_s) as backends, Store(location) as store:

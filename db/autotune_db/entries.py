@@ -81,6 +81,11 @@ def from_entry(value: object, *, layers_only: bool = False) -> Winner:
     return winner
 
 
+def check_key(key: Key) -> None:
+    """Raises EntryError if no winner could be stored under it."""
+    _operation_key(_Fields({"operation": key.operation, "key": dict(key.fields)}, ""))
+
+
 def _layer_key(entry: _Fields) -> Key:
     layer = entry.child("layer")
     n, k, recipe = layer.integer("n"), layer.integer("k"), layer.text("recipe")

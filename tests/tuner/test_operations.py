@@ -11,12 +11,15 @@ from click.testing import CliRunner
 import autotune
 from autotune._lookup import lookup_problem
 from autotune.cli.main import main
+from autotune.report.winners import winners_report
 from autotune.tuner import scheduling
 from autotune.tuner.backends import local
-from autotune.tuner.backends.base import Outcome
+from autotune.tuner.backends.base import OUT_OF_MEMORY, Outcome
 from autotune.tuner.tune import run_jobs
+from autotune_db.records import Key
 from autotune_kernels.config import BF16, Config
 from fake_backend import PROBLEM, FakeBackend, plain_cost
+from lookup.samples import store, winner
 from toy_operation import TOY, Gate
 
 RELU, ABS = Gate(4096, "relu"), Gate(4096, "abs")
@@ -127,6 +130,59 @@ def test_a_process_that_lacks_the_operation_still_shows_and_carries_its_winners(
     elsewhere("export", "--out", tmp_path / "theirs.json")
     cli("export", "--out", tmp_path / "ours.json")
     assert (tmp_path / "theirs.json").read_bytes() == (tmp_path / "ours.json").read_bytes()
+
+
+def test_a_problem_has_one_name_whether_it_was_just_tuned_or_read_back(tune):
+    tune(RELU, ms=[1])
+    titles = [line for line in winners_report(tune(RELU)._winners).splitlines() if "width=" in line]
+    assert titles == ["activation=relu width=4096"]
+
+
+def test_problems_that_share_a_label_have_a_table_each(tune, monkeypatch):
+    monkeypatch.setattr(TOY, "size_label", lambda key: "gate")
+    assert winners_report(tune(RELU, ABS)._winners).splitlines().count("gate") == 2
+
+
+def test_an_operation_that_runs_in_no_graph_is_searched_and_seeded_eagerly(tune, tmp_path, monkeypatch):
+    monkeypatch.setattr(TOY, "modes", ("eager",))
+    assert [each.mode for each in tune(RELU, ms=[1024])._winners] == ["eager"]
+    assert tune(RELU, ms=[1024]).already_tuned == 1
+    assert lookup_problem(1024, RELU, gpu="h100", mode="eager").config == FASTEST.params
+    backend = FakeBackend(cost)
+    tune(ABS, ms=[1024], trials=2, backend=backend)
+    assert FASTEST in [config for *_, config in backend.measured]
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(local.LocalBackend, "_alone", lambda self, problem, m, mode, config: mode)
+    with closing(local.LocalBackend("faulty_workers:BenchmarkWorker")) as real:
+        assert list(real.measure(RELU, 16, [FASTEST])) == [(FASTEST, "eager")]
+
+
+@pytest.mark.parametrize(
+    "value", [1e-5, None, (128, 128), 2**31, "\0", "x" * 1000], ids=lambda v: repr(v)[:10]
+)
+def test_a_key_that_cannot_be_stored_is_refused_before_any_work(tune, db, value):
+    backend = FakeBackend(cost)
+    with pytest.raises(
+        autotune.InputError, match=r"could not be stored: key(\.activation| and operation) must"
+    ):
+        tune(RELU, Gate(4096, value), backend=backend)
+    assert not backend.measured and not db.exists()
+
+
+def test_running_out_of_memory_is_told_in_the_operations_words(tune):
+    backend = FakeBackend(cost)
+    backend.measure = lambda problem, m, configs, stop: ((config, OUT_OF_MEMORY) for config in configs)
+    (reason,) = tune(RELU, ms=[16], backend=backend).skipped
+    assert reason.endswith("the fused kernel could not be timed: out of GPU memory")
+
+
+@pytest.mark.parametrize("operation", ["experts", "dense"])
+def test_verify_names_what_this_release_does_not_know(db, operation):
+    store(winner(key=Key(operation, {"top_k": 8})))
+    result = CliRunner().invoke(main, ["verify"])
+    assert result.exit_code == 1
+    assert f"all for problems of '{operation}' that this release does not know" in result.stderr
 
 
 def test_worker_processes_find_it_from_the_problem_alone(tmp_path, monkeypatch):

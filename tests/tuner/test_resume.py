@@ -86,7 +86,7 @@ def test_runs_side_by_side_and_a_retuned_bucket_keep_every_other_bucket(db):
 
 def test_a_bucket_whose_search_lacked_memory_is_skipped_and_the_next_run_tunes_it(db):
     run, winners = run_on(FakeBackend(lambda config, m, mode: 20.0 if config == BF16 else OUT_OF_MEMORY), db)
-    assert run.skipped == ["4096x4096 at M=9-16: no FP8 config could be timed: out of GPU memory"]
+    assert run.skipped == ["4096x4096 at M=9-16: FP8 could not be timed: out of GPU memory"]
     assert winners == []
     run, winners = run_on(FakeBackend(), db)
     assert run.statuses == {"ok": 20}

@@ -81,10 +81,11 @@ class LocalBackend:
         self, problem: AnyProblem, m: int, configs: Sequence[Config], should_stop: ShouldStop = never
     ) -> Iterator[tuple[Config, Outcome]]:
         jobs = {config: self._compiler.submit(problem, m, config) for config in configs}
+        mode = operation_of(problem).search_mode
         while jobs and not should_stop():
             done = wait(jobs.values(), POLL_S, FIRST_COMPLETED).done
             if ready := [config for config, job in jobs.items() if job in done]:
-                yield ready[0], jobs.pop(ready[0]).result() or self._alone(problem, m, "graph", ready[0])
+                yield ready[0], jobs.pop(ready[0]).result() or self._alone(problem, m, mode, ready[0])
 
     def compare(
         self, problem: AnyProblem, m: int, mode: Mode, configs: Sequence[Config]
