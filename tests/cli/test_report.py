@@ -14,7 +14,7 @@ from autotune._resolve.precedence import winner_at
 from autotune.models.workload import Shape
 from autotune.report.coverage import Coverage, Setting
 from autotune.report.html.hardware import PEAKS
-from autotune.report.html.speed_map import _shaded
+from autotune.report.html.speed_map import _shaded, speed_map
 from autotune.report.html.study import studies
 from autotune.report.html.subject import Subject, subjects
 from autotune.report.html.verdict import caveats, verdict
@@ -223,3 +223,9 @@ def test_a_greater_speed_up_is_never_a_paler_cell():
     reds = [int(_shaded(speed_up, False, "{}").fill[1:3], 16) for speed_up in (0.9, 1.0, 1.5, 2.1, 2.2, 4.0)]
     assert reds == sorted(reds, reverse=True)
     assert reds[0] > reds[-1]
+
+
+def test_a_map_that_stands_alone_can_leave_out_the_stale_marks():
+    fresh, stale = (study_of([winner(**origin)], DOWN) for origin in ({}, {"provenance": OLD_TRITON}))
+    assert "2.00*" in speed_map(stale, "graph", 720)
+    assert speed_map(stale, "graph", 720, mark_stale=False) == speed_map(fresh, "graph", 720)

@@ -20,6 +20,7 @@ from autotune.tuner.backends import opening
 from autotune_db.packed import read_packed
 from autotune_db.store import Store
 from autotune_kernels.device import SHORT_NAMES
+from db.test_versions import thaw
 from fake_backend import FakeBackend, plain_cost, run_on, stepped_cost
 from lookup.samples import REPLAYED, store, winner
 
@@ -91,6 +92,12 @@ def test_a_subset_is_measured_and_then_written_with_no_gpu(rig):
     assert [(w.m_max, w.provenance.replayed) for w in read_packed(rig.out / A)] == [
         (m, False) for m in (1, 1, 16, 16)
     ]
+
+
+def test_writing_leaves_an_older_database_as_it_is(rig):
+    before = thaw("database_v1.sql", rig.db).read_bytes()
+    assert "Not written" in rig("--write-only", exit_code=1)
+    assert rig.db.read_bytes() == before
 
 
 @pytest.mark.parametrize("limit", ["--limit 1s", ""])

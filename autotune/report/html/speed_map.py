@@ -40,9 +40,11 @@ class _Strip(NamedTuple):
     columns: list[list[_Cell]]
 
 
-def speed_map(study: Study, mode: Mode, width: int, title: Sequence[str] = ()) -> str:
+def speed_map(
+    study: Study, mode: Mode, width: int, title: Sequence[str] = (), *, mark_stale: bool = True
+) -> str:
     """`title` is a heading and the lines under it, for a map that is shown without the report."""
-    strips = list(_strips(study, mode))
+    strips = list(_strips(study, mode, mark_stale))
     top = 20 * len(title) + 12 if title else 0
     margin = 16 if title else 0
     height = top + _HEAD + len(strips) * (_NAME + _CELL + _GAP) + 2 * margin
@@ -58,14 +60,16 @@ def speed_map(study: Study, mode: Mode, width: int, title: Sequence[str] = ()) -
     return svg.draw(width, height, paint)
 
 
-def _strips(study: Study, mode: Mode) -> Iterator[_Strip]:
+def _strips(study: Study, mode: Mode, mark_stale: bool) -> Iterator[_Strip]:
     if len(study.shapes) > 1:
         totals = [[_total(p) for p in study.totals[mode] if column.covers(p.m)] for column in _COLUMNS]
         yield _Strip("All layers together", "", [cells or [_Cell()] for cells in totals])
     for shape in study.heaviest(MAX_LAYERS):
         spans, size = study.spans[mode][shape], f"{shape.n}x{shape.k}"
         detail = [size if shape.name != size else "", f"{shape.count} layers" if shape.count > 1 else ""]
-        columns = [[_cell(s) for s in spans if column.covers(s.bucket.m_min)] for column in _COLUMNS]
+        columns = [
+            [_cell(s, mark_stale) for s in spans if column.covers(s.bucket.m_min)] for column in _COLUMNS
+        ]
         yield _Strip(shape.name, ", ".join(filter(None, detail)), columns)
 
 
@@ -73,10 +77,12 @@ def _total(point: Point) -> _Cell:
     return _shaded(point.gain, point.falls_back, "~{}" if point.timed_share < 1 else "{}")
 
 
-def _cell(span: Span) -> _Cell:
+def _cell(span: Span, mark_stale: bool) -> _Cell:
     if (winner := span.winner) is None:
         return _Cell()
-    return _shaded(winner.speed_up, not winner.beats_baseline, "{}*" if is_stale(winner) else "{}")
+    return _shaded(
+        winner.speed_up, not winner.beats_baseline, "{}*" if mark_stale and is_stale(winner) else "{}"
+    )
 
 
 def _shaded(speed_up: float, falls_back: bool, form: str) -> _Cell:
