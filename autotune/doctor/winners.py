@@ -136,11 +136,6 @@ def _check_setting(coverage: Coverage, setting: Setting, asked: Question, in_use
             "and Triton or the kernel has changed"
         )
         yield Finding("winners", "note", message, f"to measure your own: {asked.step(setting, old)}")
-    if stale := sum(is_stale(winner) and winner.provenance.replayed for winner in winners):
-        message = (
-            f"{title}: {counted(stale, 'replayed winner')} stale: recorded with another Triton or kernel"
-        )
-        yield Finding("winners", "note", message)
     if in_use and (missing := {shape: line for shape in shapes if (line := _missing(shape, graph[shape]))}):
         lines = list(missing.values())
         more = f" and {len(lines) - _NAMES_SHOWN} more" if len(lines) > _NAMES_SHOWN else ""

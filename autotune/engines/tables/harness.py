@@ -17,6 +17,7 @@ from autotune.engines.tables.installed import installed
 from autotune.engines.tables.kernel import EngineKernel, Operand, input_operand, meta_operands, weight_operand
 from autotune_kernels.config import Config
 from autotune_kernels.device import Device
+from autotune_kernels.internals import shared_memory_bytes
 from autotune_kernels.operations.dense_check import Expected, random_rows
 from autotune_kernels.reference import quantize_input, quantize_weight
 
@@ -85,7 +86,7 @@ def _launching(family: EngineFamily, device: Device) -> EngineKernel:
 @cache
 def _compiling(family: EngineFamily, device: Device) -> EngineKernel:
     def compile_only(run: Callable[..., Any], *arguments: object, **keywords: object) -> None:
-        smem_bytes = run(*arguments, **keywords | {"warmup": True}).metadata.shared
+        smem_bytes = shared_memory_bytes(run(*arguments, **keywords | {"warmup": True}))
         if smem_bytes > device.smem_bytes:
             raise RuntimeError(f"needs {smem_bytes} bytes of shared memory, of {device.smem_bytes}")
 
