@@ -29,7 +29,8 @@ Ts = TypeVarTuple("Ts")
 _stand_ins: list[Catalog] = []
 
 
-def _flag(name: str) -> bool:
+def is_set(name: str) -> bool:
+    """Whether an environment variable switches something on."""
     return os.environ.get(name, "").strip().lower() not in ("", "0", "false", "no", "off")
 
 
@@ -48,8 +49,10 @@ def find_device(name: str, stored: Iterable[Gpu]) -> Device | None:
 
 class Sources:
     def __init__(self) -> None:
-        self.disabled = _flag("AUTOTUNE_DISABLE")
-        self.strict = _flag("AUTOTUNE_STRICT")
+        self.disabled = is_set("AUTOTUNE_DISABLE")
+        self.strict = is_set("AUTOTUNE_STRICT")
+        self.faults: list[str] = []
+        """Why a source could not be read, for each that could not."""
         self._complaints: set[str] = set()
         self._catalogs: list[Catalog] = []
         if not self.disabled:
@@ -91,7 +94,9 @@ class Sources:
             return None
 
     def _fault(self, error: StorageError) -> None:
-        self.complain(str(error).rstrip("."))
+        if (message := str(error).rstrip(".")) not in self.faults:
+            self.faults.append(message)
+        self.complain(message)
 
     def _read_database(self) -> Catalog | None:
         if _stand_ins:

@@ -50,6 +50,7 @@ def doctor(
     from autotune._resolve.sources import find_device
     from autotune.doctor.install import check_settings, check_versions, versions
     from autotune.doctor.kernels import check_gpu_and_kernels
+    from autotune.doctor.plugins import check_plugins
     from autotune.doctor.sources import check_database, check_shipped, check_table
     from autotune.doctor.winners import Question, check_winners
     from autotune.models.workload import workload as workload_of
@@ -71,7 +72,7 @@ def doctor(
     note("Trying each kernel family, which may take a minute...")
     device, findings = check_gpu_and_kernels()
     installed = versions()
-    findings = [*check_versions(installed), *findings, *check_settings()]
+    findings = [*check_versions(installed), *findings, *check_settings(), *check_plugins()]
     findings += [*of_database, *of_table, *of_shipped]
     # An unreadable database is one problem: its layers are not also untuned.
     if stored is not None or table:

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 class Finding(NamedTuple):
     """A `note` is worth knowing, and a `problem` needs mending. Every problem has a `next_step`."""
 
-    topic: Literal["gpu", "versions", "kernels", "settings", "database", "winners"]
+    topic: Literal["gpu", "versions", "kernels", "settings", "plug-in", "database", "winners"]
     level: Literal["ok", "note", "problem"]
     message: str
     next_step: str | None = None

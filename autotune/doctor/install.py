@@ -10,10 +10,10 @@ from importlib.metadata import PackageNotFoundError, version
 
 from autotune._resolve.gpus import driver_version
 from autotune._resolve.records import installed_triton
-from autotune._resolve.sources import _flag
+from autotune._resolve.sources import is_set
 from autotune.doctor.findings import Finding
 
-_KNOWN = ("AUTOTUNE_DB", "AUTOTUNE_TABLE", "AUTOTUNE_DISABLE", "AUTOTUNE_STRICT")
+_KNOWN = ("AUTOTUNE_DB", "AUTOTUNE_TABLE", "AUTOTUNE_DISABLE", "AUTOTUNE_STRICT", "AUTOTUNE_PLUGIN")
 
 
 def versions() -> dict[str, str | None]:
@@ -56,9 +56,11 @@ def check_settings() -> Iterator[Finding]:
             )
         elif name in ("AUTOTUNE_DB", "AUTOTUNE_TABLE"):
             yield Finding("settings", "ok", f"{name} is set")
-        elif not _flag(name):
+        elif not is_set(name):
             yield Finding("settings", "ok", f"{name} is off")
         elif name == "AUTOTUNE_DISABLE":
             yield Finding("settings", "note", f"{name} is on: every choice is BF16", "unset it to use FP8")
+        elif name == "AUTOTUNE_PLUGIN":
+            yield Finding("settings", "ok", f"{name} is on")
         else:
             yield Finding("settings", "ok", f"{name} is on: an untuned shape is an error")

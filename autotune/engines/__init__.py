@@ -1,1 +1,1 @@
-"""The tuned tables that vLLM and SGLang read. Needs neither engine, nor torch."""
+"""What concerns vLLM and SGLang: their tuned tables, and our plug-ins for them."""

@@ -24,6 +24,14 @@ def role(model: nn.Module, path: str) -> Literal["head", "router"] | None:
     return None
 
 
+def role_by_name(path: str) -> Literal["head", "router"] | None:
+    """For a layer whose model is not built yet. Any `gate` is taken for a router."""
+    words = path.split(".")
+    if _ROUTERS.intersection(words) or "gate" in words:
+        return "router"
+    return "head" if _HEADS.intersection(words) or words[0] in _TOP_LEVEL_HEADS else None
+
+
 def _scores_tokens(model: nn.Module, path: str) -> bool:
     layer = model.get_submodule(path)
     if declared := getattr(model, "get_output_embeddings", None):

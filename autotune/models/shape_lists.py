@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from autotune._errors import InputError
+from autotune.models import plugin_log
 from autotune.models.csv_shapes import HEADER_ROWS, read_csv
 from autotune.models.engine_logs import is_engine_log, read_log
 from autotune.models.files import read_text
@@ -36,6 +37,8 @@ def parse_file(text: str, source: str) -> Workload:
     if not text.strip():
         raise InputError(f"{source} is empty")
     text = text.replace("\N{NO-BREAK SPACE}", " ")  # from a web page or a chat
+    if plugin_log.has_line(text):
+        return plugin_log.read_lines(text, source)
     if is_engine_log(text):
         return read_log(text, source)
     if text.startswith("PK\x03\x04") or "\0" in text:

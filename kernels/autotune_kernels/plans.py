@@ -41,8 +41,8 @@ def make_plan(config: Config, problem: Problem, device: Device) -> Plan:
     return plan
 
 
-def compile_plan(config: Config, problem: Problem, device: Device) -> Plan:
-    """A plan compiled for Triton's current target. Nothing is launched or allocated."""
+def compile_plan(config: Config, problem: Problem, device: Device, *, quantized: bool = False) -> Plan:
+    """A plan compiled for Triton's current target and one kind of input. Nothing is launched."""
     plan = make_plan(config, problem, device)
     dtype = getattr(torch, problem.dtype)
 
@@ -53,7 +53,11 @@ def compile_plan(config: Config, problem: Problem, device: Device) -> Plan:
     input_scale = meta(torch.float32, 1) if problem.static else None
     weight = Weight(meta(FP8, problem.n, problem.padded_k), meta(torch.float32, *scales), input_scale)
     bias = meta(dtype, problem.n) if problem.bias else None
-    plan(meta(dtype, 1, problem.k), weight, bias, meta(dtype, 1, problem.n))
+    x: torch.Tensor | Quantized = meta(dtype, 1, problem.k)
+    if quantized:
+        x_scales = (problem.padded_k // GROUP, 1) if problem.blockwise else (1,)
+        x = Quantized(meta(FP8, 1, problem.padded_k), meta(torch.float32, *x_scales))
+    plan(x, weight, bias, meta(dtype, 1, problem.n))
     if (smem_bytes := shared_memory_bytes(plan.launch.compiled)) > device.smem_bytes:
         raise RuntimeError(f"{config} needs {smem_bytes} bytes of shared memory, of {device.smem_bytes}")
     return plan

@@ -73,7 +73,8 @@ class Dense(Operation[Problem]):
             return None
         if config.kernel not in BUILT_IN:
             return config, problem  # another package's kernel may compile in anything
-        return config, problem.k, math.gcd(problem.n, 16), problem.scaling, problem.precise
+        numerics = problem.scaling, problem.precise, problem.dtype, problem.bias
+        return config, problem.k, math.gcd(problem.n, 16), *numerics
 
     def default(self, problem: Problem, m: int, device: Device, *, portable: bool = False) -> Config | None:
         return default_fp8(problem, m, device, portable=portable)

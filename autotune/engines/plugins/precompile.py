@@ -1,0 +1,75 @@
+"""Compiles a model's kernels on every core, into Triton's cache on disk, before the engine runs them."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable
+from contextlib import closing, suppress
+from importlib.metadata import version
+from pathlib import Path
+
+from filelock import FileLock
+
+from autotune._errors import AutotuneError
+from autotune.runtime.handle import Handle
+from autotune.tuner.backends.base import Outcome
+from autotune.tuner.backends.compile_pool import CompilePool
+from autotune.tuner.worker.compiler import Compiler
+from autotune_kernels.config import Config
+from autotune_kernels.device import Device
+from autotune_kernels.internals import build_launcher
+from autotune_kernels.operations import operation_of
+from autotune_kernels.operations.spec import AnyProblem
+from autotune_kernels.plans import compile_plan
+from autotune_kernels.problem import Problem
+from autotune_kernels.registry import FAMILIES
+
+
+class BothInputsCompiler(Compiler):
+    """Runs in a worker process. It also compiles each config for input that a producer has quantized."""
+
+    def compile(self, problem: AnyProblem, m: int, config: Config) -> Outcome | None:
+        if failure := super().compile(problem, m, config):
+            return failure
+        assert isinstance(problem, Problem)
+        build_launcher(compile_plan(config, problem, self._device, quantized=True).launch.compiled)
+        return None
+
+
+def precompile(handles: Iterable[Handle], *, quantized: bool) -> None:
+    """Takes pinned handles of one GPU. It only saves time: a kernel that it misses compiles when it is run.
+
+    Starting the workers takes seconds, so an empty file in the cache marks each config that is there already.
+    """
+    import triton
+
+    folder = Path(triton.knobs.cache.dir) / "fp8-autotune"
+    jobs, gpu = {}, None
+    for handle in handles:
+        gpu = handle.gpu
+        for config in (span.configs[0] for table in handle.tables for span in table if span.configs):
+            jobs[folder / _marker(handle.problem, config, gpu, quantized)] = handle.problem, config
+    if gpu is None:
+        return
+    with suppress(OSError, AutotuneError):
+        folder.mkdir(parents=True, exist_ok=True)
+        # Tensor-parallel ranks need the same kernels. The first compiles them, and the others find them done.
+        with FileLock(folder / "lock"):
+            _compile({marker: job for marker, job in jobs.items() if not marker.exists()}, gpu, quantized)
+
+
+def _marker(problem: Problem, config: Config, gpu: Device | None, quantized: bool) -> str:
+    key = operation_of(problem).compile_key(problem, 1, config)
+    identity = key, FAMILIES[config.kernel].source_hash(), version("triton"), gpu, quantized
+    return hashlib.sha256(repr(identity).encode()).hexdigest()
+
+
+def _compile(jobs: dict[Path, tuple[Problem, Config]], gpu: Device, quantized: bool) -> None:
+    if not jobs:
+        return
+    compiler = BothInputsCompiler if quantized else Compiler
+    with closing(CompilePool(gpu, f"{compiler.__module__}:{compiler.__name__}")) as pool:
+        results = {marker: pool.submit(problem, 1, config) for marker, (problem, config) in jobs.items()}
+        for marker, result in results.items():
+            if result.result() is None:
+                marker.touch()

@@ -1,0 +1,130 @@
+"""One model's start-up in an engine: which layers we take, compiling their kernels, and the line to log."""
+
+from __future__ import annotations
+
+import time
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from autotune._errors import AutotuneWarning
+from autotune._resolve.sources import sources
+from autotune.engines.plugins.precompile import precompile
+from autotune.models.plugin_log import Tally, format_line
+from autotune.runtime.dispatch import look_up, pin
+from autotune.runtime.handle import Handle
+from autotune.runtime.linear import warm_up
+from autotune.runtime.producers import gpu_of
+from autotune.tuner.worker.process import describe
+from autotune_kernels.operations.dense import MEASURED_CAPABILITIES
+from autotune_kernels.problem import GROUP, Problem
+
+
+class Operands(NamedTuple):
+    """A layer's tensors, as `autotune.runtime.linear` takes them."""
+
+    weight: Tensor
+    weight_scale: Tensor
+    input_scale: Tensor | None = None
+    bias: Tensor | None = None
+    high_precision: Tensor | None = None
+
+
+class ServedLayer(NamedTuple):
+    """`operands` reads the tensors anew, since an engine may move them while it loads.
+
+    `hand_back` returns the layer to the engine's kernel. It is None for a layer that we quantized.
+    """
+
+    problem: Problem
+    operands: Callable[[], Operands]
+    hand_back: Callable[[], None] | None
+
+
+class Startup:
+    """`mode` is "graph" if the engine captures CUDA graphs, and `fuses` says whether it will fuse producers.
+
+    `obstacle` is the reason, if there is one, why every layer must keep the engine's kernel.
+    """
+
+    def __init__(self, device: torch.device, mode: str, *, fuses: bool, obstacle: str | None = None) -> None:
+        self.device, self.mode = device, mode
+        self._gpu = gpu_of(device)
+        self._fuses, self._obstacle = fuses, obstacle
+        self._served: dict[Hashable, ServedLayer] = {}
+        self._tallies: Counter[Tally] = Counter()
+
+    def handle(self, problem: Problem) -> str:
+        return str(Handle(problem, self.mode))
+
+    def why_decline(self, problem: Problem, *, own_weight: bool = False) -> str | None:
+        """`own_weight` says that we quantize the weight, and so may pad it."""
+        gpu = self._gpu
+        if self._obstacle:
+            return self._obstacle
+        if gpu is None or not gpu.has_fp8:
+            return "this device has no FP8 support"
+        if problem.k % GROUP and not own_weight:
+            return f"K is not a multiple of {GROUP}"
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", AutotuneWarning)  # the fault goes into our one line
+            if sources().disabled:
+                return "AUTOTUNE_DISABLE is set"
+            source = self._source(problem)
+        if sources().faults:
+            return sources().faults[0]
+        if source == "default" and gpu.capability not in MEASURED_CAPABILITIES:
+            return f"untuned, and no default has been measured on {gpu.name}"
+        return None
+
+    def decline(self, problem: Problem | None, reason: str) -> None:
+        """`problem` is None for a layer that no tuning would let us take."""
+        self._tallies[Tally(problem, "declined", reason)] += 1
+
+    def serve(self, key: Hashable, layer: ServedLayer) -> None:
+        """A later call with the same key replaces this one."""
+        self._served[key] = layer
+
+    def finish(self) -> str:
+        """Compiles every kernel that the served layers can run, and returns the line to log."""
+        started = time.monotonic()
+        alike: dict[tuple[Problem, bool], list[ServedLayer]] = defaultdict(list)
+        for layer in self._served.values():
+            operands = layer.operands()
+            problem = replace(layer.problem, bias=operands.bias is not None)
+            alike[problem, operands.high_precision is not None].append(layer)
+        self._served.clear()
+        handles = [pin(Handle(problem, self.mode), self.device, fallback) for problem, fallback in alike]
+        precompile(handles, quantized=self._fuses)
+        for (_, fallback), layers in alike.items():
+            self._warm_up(layers, fallback)
+        return format_line(self._tallies, time.monotonic() - started)
+
+    def _warm_up(self, layers: list[ServedLayer], fallback: bool) -> None:
+        problem = layers[0].problem
+        # The engine's first forward pass compiles the producers, unless it is at an M where BF16 serves.
+        fused = ("silu_mul",) if fallback else ("quantized",)
+        try:
+            inputs = ("plain", *fused) if self._fuses else ("plain",)
+            warm_up(self.handle(problem), *layers[0].operands(), inputs=inputs)
+        except Exception as error:  # Triton's compiler raises errors of many kinds
+            for layer in layers:
+                if layer.hand_back is None or isinstance(error, torch.OutOfMemoryError):
+                    raise
+                layer.hand_back()
+                self.decline(problem, f"our kernel did not run: {describe(error)}")
+        else:
+            self._tallies[Tally(problem, self._source(problem))] += len(layers)
+
+    def _source(self, problem: Problem) -> str:
+        """The least tuned source of a config at any M. Replayed winners count as shipped ones."""
+        table = look_up(Handle(problem), self._gpu, self.mode, fallback=False)
+        found = {entry.choice.source for entry in table.entries}
+        if "default" in found:
+            return "default"
+        return "tuned" if found == {"tuned"} else "shipped"

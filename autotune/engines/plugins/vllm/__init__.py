@@ -1,0 +1,1 @@
+"""The plug-in for vLLM. Only `compat.py` imports from vLLM."""

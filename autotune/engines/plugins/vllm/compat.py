@@ -1,0 +1,95 @@
+"""Every part of vLLM that the plug-in uses, and every difference between the releases that it knows.
+
+They differ in ways that need no branch:
+
+- From 0.35 `replace_parameter` may overwrite the old parameter's memory, so we read no alias afterwards.
+- From 0.35 kernels are chosen with more arguments. `stock_kernel` asks `init_fp8_linear_kernel`, whose own
+  arguments are the same in every release.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from vllm import envs
+from vllm.compilation.passes.inductor_pass import InductorPass
+from vllm.compilation.passes.pass_manager import PostGradPassManager
+from vllm.config import CompilationMode, CUDAGraphMode, set_current_vllm_config
+from vllm.model_executor.kernels import linear as kernels
+from vllm.model_executor.kernels.linear.scaled_mm.BlockScaledMMLinearKernel import (
+    Fp8BlockScaledMMLinearKernel,
+)
+from vllm.model_executor.kernels.linear.scaled_mm.ScaledMMLinearKernel import FP8ScaledMMLinearKernel
+from vllm.model_executor.layers.linear import (
+    LinearBase,
+    LinearMethodBase,
+    RowParallelLinear,
+    UnquantizedLinearMethod,
+    register_weight_loader_v2_supported_method,
+)
+from vllm.model_executor.layers.quantization import register_quantization_config
+from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
+from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+from vllm.model_executor.model_loader.reload.layerwise import initialize_online_processing
+from vllm.model_executor.parameter import ModelWeightParameter
+from vllm.model_executor.utils import replace_parameter
+from vllm.platforms import PlatformEnum
+
+__all__ = [
+    "BaseModelLoader",
+    "FP8ScaledMMLinearKernel",
+    "Fp8BlockScaledMMLinearKernel",
+    "InductorPass",
+    "LinearBase",
+    "LinearMethodBase",
+    "ModelWeightParameter",
+    "PostGradPassManager",
+    "QuantizationConfig",
+    "UnquantizedLinearMethod",
+    "initialize_online_processing",
+    "register_quantization_config",
+    "register_weight_loader_v2_supported_method",
+    "replace_parameter",
+]
+
+# vLLM takes the first class in each list that can implement a layer. Its public function only appends.
+SCALED_KERNELS: list[type] = kernels._POSSIBLE_FP8_KERNELS[PlatformEnum.CUDA]
+BLOCK_KERNELS: list[type] = kernels._POSSIBLE_FP8_BLOCK_KERNELS[PlatformEnum.CUDA]
+
+# Every getter in it goes into the key of vLLM's compile cache.
+COMPILE_FACTORS: dict[str, Any] = envs.environment_variables
+
+
+def stock_kernel(layer_config: Any, vllm_config: Any) -> Any:
+    """The kernel that vLLM picks for a layer. The caller sees to it that ours are refused."""
+    fields = ("activation_quant_key", "weight_quant_key", "input_dtype", "out_dtype", "weight_shape")
+    with set_current_vllm_config(vllm_config):
+        return kernels.init_fp8_linear_kernel(**{name: getattr(layer_config, name) for name in fields})
+
+
+def compiles(vllm_config: Any) -> bool:
+    """Whether vLLM will run its graph passes."""
+    config = vllm_config.compilation_config
+    return bool(config.mode == CompilationMode.VLLM_COMPILE and config.backend == "inductor")
+
+
+def captures_graphs(vllm_config: Any) -> bool:
+    return vllm_config.compilation_config.cudagraph_mode not in (None, CUDAGraphMode.NONE)
+
+
+def obstacle(vllm_config: Any) -> str | None:
+    """A setting under which every layer must keep vLLM's kernel."""
+    if envs.VLLM_BATCH_INVARIANT:
+        return "VLLM_BATCH_INVARIANT is set"
+    offload = vllm_config.offload_config
+    # Our kernels start to read a weight before earlier work is done, which may be the copy that brings it.
+    if offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size:
+        return "weights are offloaded to the CPU"
+    return None
+
+
+def applied_bias(layer: Any) -> torch.Tensor | None:
+    """The bias that the layer hands to its kernel."""
+    added_elsewhere = isinstance(layer, RowParallelLinear) and layer.tp_rank > 0
+    return None if added_elsewhere or getattr(layer, "skip_bias_add", False) else getattr(layer, "bias", None)
