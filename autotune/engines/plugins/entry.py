@@ -54,11 +54,16 @@ class Engine(NamedTuple):
 
 
 VLLM = Engine("vLLM", "vllm", (0, 26), (0, 35), "vllm.general_plugins", "VLLM_PLUGINS")
-ENGINES = (VLLM,)
+SGLANG = Engine("SGLang", "sglang", (1, 0), (1, 0), "sglang.srt.plugins", "SGLANG_PLUGINS")
+ENGINES = (VLLM, SGLANG)
 
 
 def register_vllm() -> None:
     _register(VLLM)
+
+
+def register_sglang() -> None:
+    _register(SGLANG)
 
 
 def _register(engine: Engine) -> None:

@@ -1,0 +1,1 @@
+"""The plug-in for SGLang. Only `compat.py` imports from SGLang."""

@@ -1,0 +1,119 @@
+"""Every part of SGLang that the plug-in uses: where it hooks in, and what it reads of settings and layers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from sglang.srt.batch_invariant_ops import is_batch_invariant_mode_enabled
+from sglang.srt.layers.linear import LinearBase, RowParallelLinear
+from sglang.srt.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsLinearMethod
+from sglang.srt.layers.quantization.compressed_tensors.schemes import CompressedTensorsW8A8Fp8
+from sglang.srt.layers.quantization.fp8 import Fp8LinearMethod
+from sglang.srt.model_executor.cuda_graph_config import cuda_graph_fully_disabled
+from sglang.srt.model_executor.model_runner_components.load_model_utils import load_model_with_memory_saver
+from sglang.srt.model_executor.model_runner_components.weight_updater import WeightUpdater
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+from sglang.srt.runtime_context import get_exec
+from torch import Tensor, nn
+
+from autotune_kernels.problem import GROUP
+from autotune_kernels.reference import FP8
+
+# Every load format goes through this function. It returns before the KV cache is sized, and outside the
+# memory that a sleeping server gives up.
+LOAD = load_model_with_memory_saver
+
+APPLY = Fp8LinearMethod.apply, CompressedTensorsLinearMethod.apply
+APPLY_INTO = CompressedTensorsLinearMethod.apply_into
+
+UPDATES = (
+    WeightUpdater.update_weights_from_disk,
+    WeightUpdater.update_weights_from_tensor,
+    WeightUpdater.update_weights_from_ipc,
+    WeightUpdater.load_weights_from_distributed,
+    WeightUpdater.end_weight_update,
+)
+
+NO_RECIPE = "the quantization scheme matches no recipe"
+CHANGED_LAYOUT = "one of the engine's kernels has repacked or requantized the weight"
+
+
+def wrap(function: Callable[..., Any], hook: Callable[..., Any]) -> None:
+    """Once all plug-ins are loaded, SGLang calls `hook(function, ...)` in place of `function(...)`."""
+    HookRegistry.register(f"{function.__module__}.{function.__qualname__}", hook, HookType.AROUND)
+
+
+def captures_graphs() -> bool:
+    return not cuda_graph_fully_disabled()
+
+
+def obstacle() -> str | None:
+    """A setting under which every layer must keep SGLang's kernel."""
+    settings = get_exec()
+    if settings.deterministic.enable_deterministic_inference or is_batch_invariant_mode_enabled():
+        return "deterministic inference is on"
+    # Our kernels start to read a weight before earlier work is done, which may be the copy that brings it.
+    if settings.offload.cpu_offload_gb > 0 or settings.offload.offload_group_size > 0:
+        return "weights are offloaded to the CPU"
+    return None
+
+
+def is_fp8_linear(layer: nn.Module) -> bool:
+    """Whether or not we can serve it."""
+    if isinstance(_scheme(layer), Fp8LinearMethod | CompressedTensorsW8A8Fp8):
+        return True
+    return isinstance(layer, LinearBase) and getattr(getattr(layer, "weight", None), "dtype", None) == FP8
+
+
+def why_unservable(layer: Any) -> str | None:
+    """What the layer's method and flags show. Its tensors' shapes and strides are checked elsewhere."""
+    scheme = _scheme(layer)
+    # A subclass may pad the weight or compute something else.
+    if type(scheme) not in (Fp8LinearMethod, CompressedTensorsW8A8Fp8):
+        return NO_RECIPE
+    if is_blockwise(layer) and list(scheme.weight_block_size) != [GROUP, GROUP]:
+        return NO_RECIPE
+    if type(scheme) is Fp8LinearMethod:
+        if scheme.use_mxfp8 or getattr(scheme.quant_config, "scale_fmt", None) == "ue8m0":
+            return "the checkpoint asks for input scales that are powers of two"
+        if scheme.use_marlin:
+            return CHANGED_LAYOUT
+    scale = getattr(layer, scale_name(layer), None)
+    if getattr(scale, "format_ue8m0", False) or getattr(layer.weight, "is_shuffled", False):
+        return CHANGED_LAYOUT
+    if getattr(layer, "keep_plain_weight_layout", False):
+        return "the model multiplies by the weight itself"
+    return None
+
+
+def is_blockwise(layer: nn.Module) -> bool:
+    """Such a weight is held as `[N, K]`, and any other as a `[K, N]` view."""
+    return _scheme(layer).weight_block_size is not None
+
+
+def scale_name(layer: nn.Module) -> str:
+    """Despite its name, `weight_scale_inv` multiplies too."""
+    return "weight_scale_inv" if hasattr(layer, "weight_scale_inv") else "weight_scale"
+
+
+def has_one_weight_scale(layer: Any) -> bool:
+    """The `fp8` method repeats a per-tensor scale for each channel, but keeps one for each joined part."""
+    if layer.weight_scale.numel() == 1:
+        return True
+    scheme = _scheme(layer)
+    per_tensor = type(scheme) is Fp8LinearMethod and scheme.is_checkpoint_fp8_serialized
+    return per_tensor and len(layer.logical_widths) == 1
+
+
+def applied_bias(layer: Any) -> Tensor | None:
+    """The bias that the layer hands to its method."""
+    group = layer.tp_group if isinstance(layer, RowParallelLinear) else None
+    added_elsewhere = group is not None and group.rank_in_group > 0
+    return None if added_elsewhere or getattr(layer, "skip_bias_add", False) else getattr(layer, "bias", None)
+
+
+def _scheme(layer: nn.Module) -> Any:
+    """The object that knows the layer's format."""
+    method = getattr(layer, "quant_method", None)
+    return layer.scheme if type(method) is CompressedTensorsLinearMethod else method
