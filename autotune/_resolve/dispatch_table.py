@@ -15,10 +15,11 @@ from autotune._resolve.sources import sources
 from autotune_db.records import Winner
 from autotune_kernels.config import Config
 from autotune_kernels.device import Device
+from autotune_kernels.legality import why_illegal
 from autotune_kernels.operations import operation_of
 from autotune_kernels.operations.spec import AnyProblem
 from autotune_kernels.problem import Problem
-from autotune_kernels.registry import was_reported
+from autotune_kernels.registry import BUILT_IN, was_reported
 
 MODES = ("graph", "eager")
 
@@ -61,7 +62,7 @@ def dispatch_table(problem: AnyProblem, device: Device | None, mode: str, fallba
     usable = {id(w): entry for w in stored if (entry := _stored_entry(w, problem, device, fallback))}
     found = spans((winner for winner in stored if id(winner) in usable), cuts=EDGES)
     entries = (
-        usable[id(winner)] if winner else default_entry(problem, m_max or m_min, device, fallback)
+        usable[id(winner)] if winner else _guessed_entry(problem, m_max or m_min, device, mode, fallback)
         for (m_min, m_max), winner in found
     )
     return DispatchTable(tuple(span.bucket.m for span in found[:-1]), tuple(entries))
@@ -90,6 +91,21 @@ def complain_of_config(kernel: str, problem: AnyProblem, layer: str, reason: str
         return
     place = f" for {layer}" if kernel in operation_of(problem).families else ""
     sources().complain(f"a stored config{place} cannot run: {reason}")
+
+
+def _guessed_entry(problem: AnyProblem, m: int, device: Device | None, mode: str, fallback: bool) -> Entry:
+    """The default, with the config that won for the closest problem in front of its own."""
+    entry, closest = default_entry(problem, m, device, fallback), operation_of(problem).closest(problem)
+    if closest is None or device is None or not entry.configs or not entry.allowed:
+        return entry
+    won = dispatch_table(closest, device, mode, False).at(m)
+    # Another package's kernel has been checked only on the problems that it was tuned for.
+    if won.choice.source == "default" or won.configs[0].kernel not in BUILT_IN:
+        return entry
+    if why_illegal(config := won.configs[0], problem, device):
+        return entry
+    choice = _untuned(problem, config, "untuned, so it borrows the config of a problem like it")
+    return Entry(choice, (config, *entry.configs))
 
 
 def default_entry(problem: AnyProblem, m: int, device: Device | None, fallback: bool) -> Entry:

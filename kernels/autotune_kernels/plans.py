@@ -53,11 +53,12 @@ def compile_plan(config: Config, problem: Problem, device: Device, *, quantized:
     input_scale = meta(torch.float32, 1) if problem.static else None
     weight = Weight(meta(FP8, problem.n, problem.padded_k), meta(torch.float32, *scales), input_scale)
     bias = meta(dtype, problem.n) if problem.bias else None
-    x: torch.Tensor | Quantized = meta(dtype, 1, problem.k)
+    y = meta(dtype, 1, problem.n)
     if quantized:
         x_scales = (problem.padded_k // GROUP, 1) if problem.blockwise else (1,)
-        x = Quantized(meta(FP8, 1, problem.padded_k), meta(torch.float32, *x_scales))
-    plan(x, weight, bias, meta(dtype, 1, problem.n))
+        plan(Quantized(meta(FP8, 1, problem.padded_k), meta(torch.float32, *x_scales)), weight, bias, y)
+        return plan  # which may have needed no Triton kernel
+    plan(meta(dtype, 1, problem.k), weight, bias, y)
     if (smem_bytes := shared_memory_bytes(plan.launch.compiled)) > device.smem_bytes:
         raise RuntimeError(f"{config} needs {smem_bytes} bytes of shared memory, of {device.smem_bytes}")
     return plan

@@ -25,6 +25,20 @@ def test_a_winner_answers_with_its_config_and_times():
     assert ask() == autotune.Choice("fp8", pick().kernel, pick().config, "tuned", False, 20.0, 40.0)
 
 
+def test_an_untuned_static_layer_borrows_the_rowwise_winners_config_but_not_its_times():
+    static = {"recipe": "tensorwise", "static": True}
+    unusual = pick(m=4096, portable=True)
+    assert ask(**static).config != unusual.config
+    store(winner(best=unusual))
+    autotune.reload()
+    found = ask(**static)
+    assert (found.config, found.source, found.time_us) == (unusual.config, "default", None)
+    assert ask(m=17, **static).reason == ask(recipe="tensorwise").reason == "untuned"
+    store(winner(**static))
+    autotune.reload()
+    assert ask(**static).source == "tuned"
+
+
 @pytest.mark.parametrize(("m", "source"), [(8, "default"), (9, "tuned"), (16, "tuned"), (17, "default")])
 def test_a_winner_answers_for_its_bucket_alone(m, source):
     store(winner(bucket=(9, 16)))

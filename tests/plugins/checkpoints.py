@@ -86,6 +86,6 @@ class Checkpoint:
         return functional.linear(functional.silu(gate) * up, *self.layers["down_proj"])
 
     def error(self, y, x):
-        """FP8 rounds five times on the way, which gives about 0.07. A wrong scale gives 0.3 or more."""
+        """FP8 rounds five times on the way, which gives 0.05 to 0.1. A wrong scale gives 0.3 or more."""
         want = self.expected(x)
         return float((y.float() - want).norm() / want.norm())

@@ -17,7 +17,6 @@ from autotune.tuner.backends.compile_pool import CompilePool
 from autotune.tuner.worker.compiler import Compiler
 from autotune_kernels.config import Config
 from autotune_kernels.device import Device
-from autotune_kernels.internals import build_launcher
 from autotune_kernels.operations import operation_of
 from autotune_kernels.operations.spec import AnyProblem
 from autotune_kernels.plans import compile_plan
@@ -32,7 +31,7 @@ class BothInputsCompiler(Compiler):
         if failure := super().compile(problem, m, config):
             return failure
         assert isinstance(problem, Problem)
-        build_launcher(compile_plan(config, problem, self._device, quantized=True).launch.compiled)
+        compile_plan(config, problem, self._device, quantized=True)
         return None
 
 
@@ -49,9 +48,9 @@ def precompile(handles: Iterable[Handle], *, quantized: bool) -> None:
         gpu = handle.gpu
         for config in (span.configs[0] for table in handle.tables for span in table if span.configs):
             jobs[folder / _marker(handle.problem, config, gpu, quantized)] = handle.problem, config
-    if gpu is None:
-        return
     with suppress(OSError, AutotuneError):
+        if gpu is None or all(marker.exists() for marker in jobs):
+            return
         folder.mkdir(parents=True, exist_ok=True)
         # Tensor-parallel ranks need the same kernels. The first compiles them, and the others find them done.
         with FileLock(folder / "lock"):

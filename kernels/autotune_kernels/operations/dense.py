@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 
 from autotune_kernels.config import BF16, Config
 from autotune_kernels.device import Device
@@ -78,6 +79,10 @@ class Dense(Operation[Problem]):
 
     def default(self, problem: Problem, m: int, device: Device, *, portable: bool = False) -> Config | None:
         return default_fp8(problem, m, device, portable=portable)
+
+    def closest(self, problem: Problem) -> Problem | None:
+        """A static scale changes the quantizer, and leaves the GEMM as it is for rowwise."""
+        return replace(problem, recipe="rowwise", static=False) if problem.static else None
 
     def why_baseline(self, problem: Problem, m: int, device: Device) -> str | None:
         if device.capability not in MEASURED_CAPABILITIES:

@@ -158,6 +158,10 @@ class Operation(ABC, Generic[P]):
         """A legal config to run where nothing is tuned; None to run the baseline."""
         return None
 
+    def closest(self, problem: P) -> P | None:
+        """A problem so like this one that its winners are a better guess than `default`, if there is one."""
+        return None
+
     def why_baseline(self, problem: P, m: int, device: Device) -> str | None:
         """Why the baseline is a safer choice than `default` where nothing is tuned, if it is."""
         return None

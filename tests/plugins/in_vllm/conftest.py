@@ -7,7 +7,7 @@ import pytest
 if importlib.util.find_spec("vllm") is None:
     collect_ignore_glob = ["test_*.py"]
 else:
-    from layers.conftest import gpu  # noqa: F401 - a fixture
+    from layers.conftest import _seed, gpu  # noqa: F401 - fixtures
     from plugins.in_vllm.rig import Rig, start_vllm
 
     @pytest.fixture(scope="session")

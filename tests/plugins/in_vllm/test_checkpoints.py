@@ -33,7 +33,7 @@ def test_each_format_runs_our_kernels_at_any_m_and_compiles_only_at_the_start(ri
         rig.gpu.launched.clear()
         x = torch.randn(m, HIDDEN).to(dtype)
         y, _ = model(x)
-        assert y.dtype == dtype and checkpoint.error(y, x) < 0.1
+        assert y.dtype == dtype and checkpoint.error(y, x) < 0.13
         assert [launch[:2] for launch in rig.gpu.launched] == list(SHAPES)
     assert len(rig.gpu.compiled) == compiled
     [line] = rig.lines
@@ -59,7 +59,7 @@ def test_reloaded_weights_serve_from_the_same_memory(rig, form):
     addresses = {name: parameter.data_ptr() for name, parameter in model.named_parameters()}
     rig.reload(model, new := Checkpoint(form, seed=1))
     x = torch.randn(5, HIDDEN).bfloat16()
-    assert new.error(model(x)[0], x) < 0.1
+    assert new.error(model(x)[0], x) < 0.13
     assert addresses == {name: parameter.data_ptr() for name, parameter in model.named_parameters()}
     assert len(rig.lines) == 1
 

@@ -45,7 +45,7 @@ def run(rig, model, x, residual):
 def check(rig, model, checkpoint, m):
     x, residual = torch.randn(2, m, HIDDEN).bfloat16()
     y, total, quantized = run(rig, model, x.clone(), residual.clone())
-    assert checkpoint.error(total.float() - residual, x) < 0.1 and checkpoint.error(y, total) < 0.1
+    assert checkpoint.error(total.float() - residual, x) < 0.13 and checkpoint.error(y, total) < 0.13
     return quantized
 
 

@@ -19,7 +19,7 @@ def load(rig, checkpoint, budget=None, **settings):
 def fp8_layers_at(rig, model, checkpoint, m):
     rig.gpu.launched.clear()
     x = torch.randn(m, HIDDEN).to(checkpoint.dtype)
-    assert checkpoint.error(model(x)[0], x) < 0.1
+    assert checkpoint.error(model(x)[0], x) < 0.13
     return [launch[:2] for launch in rig.gpu.launched]
 
 

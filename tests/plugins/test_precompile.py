@@ -1,0 +1,39 @@
+"""Compiling at start-up, with real workers and no GPU."""
+
+from dataclasses import replace
+
+import pytest
+
+from autotune.engines.plugins import precompile as module
+from autotune.engines.plugins.precompile import precompile
+from autotune.runtime.handle import Handle, Range
+from autotune_kernels.config import Config
+from autotune_kernels.problem import Problem
+from autotune_kernels.registry import FAMILIES
+from lookup.samples import H100
+
+PROBLEM = Problem(256, 256)
+
+
+def handle(*families, problem=PROBLEM):
+    configs = (Config(name, FAMILIES[name].guess(problem, 1, H100)) for name in families)
+    return Handle(problem, gpu=H100, tables=(tuple(Range(None, (config,), False) for config in configs),))
+
+
+def test_kernels_are_compiled_once_for_both_inputs_and_a_warm_start_has_no_workers(monkeypatch, tmp_path):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    # With FP8 input, scaled_mm launches no Triton kernel.
+    precompile([handle("gemv", "scaled_mm")], quantized=True)
+    assert len(list(tmp_path.glob("*/gemv.cubin"))) == 2
+    monkeypatch.setattr(module, "CompilePool", lambda *_: pytest.fail("workers were started"))
+    precompile([handle("gemv", "scaled_mm"), handle("gemv", problem=Problem(512, 256))], quantized=True)
+    for change in ({"bias": True}, {"dtype": "float16"}, {"k": 512}):
+        with pytest.raises(pytest.fail.Exception):
+            precompile([handle("gemv", problem=replace(PROBLEM, **change))], quantized=True)
+
+
+def test_a_cache_that_cannot_be_written_is_left_alone(monkeypatch, tmp_path):
+    (cache := tmp_path / "file").write_text("kept")
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(cache))
+    precompile([handle("gemv")], quantized=True)
+    assert cache.read_text() == "kept"
