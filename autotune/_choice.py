@@ -14,8 +14,9 @@ class Choice:
     """How to run a layer at some M.
 
     `kernel` and `config` name a kernel family and its parameters; what they contain may change between
-    releases. `stale` means that Triton or the kernel has changed since the times were taken. The times are
-    for the whole layer at the top of the bucket, and None for a default, which has a `reason` instead.
+    releases. `stale` means that Triton, the kernel or the timing method has changed since the times were
+    taken. The times are for the whole layer at the top of the bucket, and None for a default, which has a
+    `reason` instead.
     """
 
     precision: Literal["fp8", "bf16"]

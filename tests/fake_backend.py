@@ -79,6 +79,13 @@ class FakeBackend:
         return cost if isinstance(cost, Outcome) else Outcome("ok", cost)
 
 
+class BackToBackBackend(FakeBackend):
+    """Stores its times as a release that used the first timing method did."""
+
+    def kernel_hash(self, problem, kernel):
+        return operation_of(problem).source_hash(kernel)
+
+
 def run_on(backend, path, ms=(16,), trials=20, problems=(PROBLEM,)):
     """Tunes on a backend or a list of them, and gives the Run and the database's current winners."""
     tasks = [TuningTask(problem, bucket) for problem in problems for bucket in buckets(ms)]

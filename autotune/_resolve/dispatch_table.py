@@ -9,7 +9,7 @@ from typing import NamedTuple
 from autotune._choice import Choice
 from autotune._errors import InputError
 from autotune._resolve.buckets import EDGES
-from autotune._resolve.precedence import as_it_runs, illegal_picks, spans
+from autotune._resolve.precedence import as_it_runs, illegal_picks, needs_cheap_launch, runner_up_wins, spans
 from autotune._resolve.records import bucket_of, config_of, is_stale, size_label, source_of
 from autotune._resolve.sources import sources
 from autotune_db.records import Winner
@@ -23,9 +23,14 @@ from autotune_kernels.registry import BUILT_IN, was_reported
 
 MODES = ("graph", "eager")
 
+_SLOW_LAUNCH = "FP8 won only with a cheap launch, which this release of Triton does not allow"
+
 
 class Entry(NamedTuple):
-    """One range of M: its choice, and the configs to try in order (none for the baseline)."""
+    """One range of M: its choice, and the configs to try in order (none for the baseline).
+
+    In a table with `fallback`, it lists only configs that are expected to beat the baseline.
+    """
 
     choice: Choice
     configs: tuple[Config, ...] = ()
@@ -71,17 +76,22 @@ def dispatch_table(problem: AnyProblem, device: Device | None, mode: str, fallba
 def _stored_entry(winner: Winner, problem: AnyProblem, device: Device | None, fallback: bool) -> Entry | None:
     """None if it needs a config and has none that can run."""
     operation, origin = operation_of(problem), (source_of(winner), is_stale(winner))
-    if fallback and not winner.beats_baseline:
+    legal: Winner | None = winner
+    if winner.beats_baseline or not fallback:
+        for pick, reason in illegal_picks(winner):
+            complain_of_config(pick.kernel, problem, size_label(winner.key), reason)
+        legal = as_it_runs(winner)
+    if legal is not None and fallback and not legal.beats_baseline:
         baseline, time_us = operation.baseline, winner.baseline_us
-        return Entry(Choice("bf16", baseline.kernel, baseline.params, *origin, time_us, time_us))
-    for pick, reason in illegal_picks(winner):
-        complain_of_config(pick.kernel, problem, size_label(winner.key), reason)
-    legal = as_it_runs(winner)
+        reason = _SLOW_LAUNCH if needs_cheap_launch(winner) else ""
+        return Entry(Choice("bf16", baseline.kernel, baseline.params, *origin, time_us, time_us, reason))
     if legal is None or legal.best is None or device is None:
         return None
     best, *runner_up = map(config_of, filter(None, (legal.best, legal.runner_up)))
-    last_resort = operation.default(problem, bucket_of(winner).m, device, portable=True)
     choice = Choice("fp8", best.kernel, best.params, *origin, legal.best.time_us, winner.baseline_us)
+    if fallback:
+        return Entry(choice, (best, *runner_up) if runner_up_wins(legal) else (best,))
+    last_resort = operation.default(problem, bucket_of(winner).m, device, portable=True)
     return Entry(choice, tuple(filter(None, (best, *runner_up, last_resort))))
 
 
@@ -119,9 +129,8 @@ def default_entry(problem: AnyProblem, m: int, device: Device | None, fallback: 
         reason = f"untuned, and {caution}"
     else:
         reason = "untuned"
-        configs = tuple(
-            filter(None, (operation.default(problem, m, device, portable=p) for p in (False, True)))
-        )
+        kinds = (False,) if fallback else (False, True)
+        configs = tuple(filter(None, (operation.default(problem, m, device, portable=p) for p in kinds)))
     choice = _untuned(problem, configs[0] if configs else None, reason)
     return Entry(choice, configs, allowed=not sources().strict)
 

@@ -9,11 +9,24 @@ from typing import NamedTuple
 
 from autotune._choice import Source
 from autotune._resolve.buckets import Bucket
-from autotune._resolve.records import as_device, bucket_of, config_of, problem_of, source_of
+from autotune._resolve.records import (
+    as_device,
+    bucket_of,
+    config_of,
+    installed_triton,
+    operation_for,
+    problem_of,
+    source_of,
+)
 from autotune_db.records import Pick, Winner
 from autotune_kernels.legality import why_illegal
+from autotune_kernels.operations.selection import MARGIN
+from autotune_kernels.triton_releases import has_cheap_launch
 
 ORIGINS: tuple[Source, ...] = ("tuned", "shipped", "replayed")
+
+# Through Triton's ordinary launch a layer costs the host about 40 us, and twice that on a slow CPU.
+_ORDINARY_LAUNCHES_US = 80
 
 
 class Span(NamedTuple):
@@ -84,12 +97,33 @@ def illegal_picks(winner: Winner) -> Iterator[tuple[Pick, str]]:
 
 
 def as_it_runs(winner: Winner) -> Winner | None:
-    """The winner with its first legal config as the best; None if it needs one and has none."""
+    """The winner with its first legal config as the best, and the baseline chosen if that is now faster.
+
+    None if it needs a config and has none.
+    """
     illegal = [pick for pick, _ in illegal_picks(winner)]
-    if not illegal and (winner.best or not winner.runner_up):
-        return winner
-    legal = next((pick for pick in (winner.best, winner.runner_up) if pick and pick not in illegal), None)
-    return None if legal is None and winner.beats_baseline else replace(winner, best=legal, runner_up=None)
+    if illegal or (winner.runner_up and not winner.best):
+        legal = next((pick for pick in (winner.best, winner.runner_up) if pick and pick not in illegal), None)
+        if legal is None and winner.beats_baseline:
+            return None
+        still_wins = winner.beats_baseline and (legal is winner.best or runner_up_wins(winner))
+        winner = replace(winner, beats_baseline=still_wins, best=legal, runner_up=None)
+    return replace(winner, beats_baseline=False) if needs_cheap_launch(winner) else winner
+
+
+def runner_up_wins(winner: Winner) -> bool:
+    """Earlier releases stored a runner-up even if it was slower than the baseline."""
+    return winner.runner_up is not None and winner.runner_up.time_us * MARGIN <= winner.baseline_us
+
+
+def needs_cheap_launch(winner: Winner) -> bool:
+    """Whether it won an eager comparison with a launch that the installed Triton does not allow."""
+    if winner.mode != "eager" or not winner.beats_baseline or winner.baseline_us >= _ORDINARY_LAUNCHES_US:
+        return False
+    installed = installed_triton()
+    if installed is None or has_cheap_launch(installed) or not operation_for(winner.key).served:
+        return False
+    return has_cheap_launch(winner.provenance.triton)
 
 
 def without_split_buckets(winners: Sequence[Winner]) -> list[Winner]:

@@ -15,6 +15,9 @@ from autotune_kernels.config import Config, Params
 from autotune_kernels.device import Device
 from autotune_kernels.operations import find_operation, operation_of
 from autotune_kernels.operations.spec import AnyProblem, Fields, Operation, fields_label
+from autotune_kernels.timing_method import CURRENT, method_of
+
+WHY_STALE = "Triton, the kernel or the timing method has changed"
 
 
 class ShippedWinner(Winner):
@@ -37,7 +40,7 @@ class _UnknownOperation(Operation[Any]):
     def cost(self, problem: Any) -> NoReturn:
         raise NotImplementedError("it has no problems")
 
-    def kernel_hash(self, kernel: str) -> None:
+    def source_hash(self, kernel: str) -> None:
         return None
 
 
@@ -102,8 +105,13 @@ def bucket_of(winner: Winner) -> Bucket:
     return Bucket(winner.m_min, winner.m_max)
 
 
+def is_timed_as_today(winner: Winner) -> bool:
+    """Whether its times can be compared with new ones."""
+    return winner.best is not None and method_of(winner.best.kernel_hash) == CURRENT
+
+
 def is_stale(winner: Winner) -> bool:
-    """Whether Triton's minor version or the kernel has changed since the winner was timed.
+    """Whether Triton's minor version, the kernel or the timing method has changed since it was timed.
 
     False where that cannot be told, as for the kernel of an engine that is not installed. False for a
     replayed winner too: it never claimed to be timed here, and replaying again would not renew it.

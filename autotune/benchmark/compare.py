@@ -87,7 +87,7 @@ class _Layer:
             want = torch.nn.functional.linear(x, self._bf16[0])
             calls = {key: call for key, call in calls.items() if _works(call, want, refusable=key != _OURS)}
             if self._mode == "eager":
-                timed = self._timer.eager_us(calls, m, _ROUNDS)
+                timed = {key: eager.time_us for key, eager in self._timer.eager_us(calls, m, _ROUNDS).items()}
             else:
                 graphs = {key: self._timer.capture(call, m)[0] for key, call in calls.items()}
                 timed = self._timer.graph_us(graphs, m, _ROUNDS)

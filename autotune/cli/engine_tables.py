@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from autotune._errors import AutotuneError
-from autotune._resolve.records import is_stale
+from autotune._resolve.records import WHY_STALE, is_stale
 from autotune.cli.output import say, warn
 from autotune.engines.formats import ENGINES
 from autotune.engines.tables.export import Table, tables_of, write_tables
@@ -46,7 +46,7 @@ def export_tables(winners: Sequence[Winner], engine: str, folder: Path) -> None:
             ranges = ", ".join(map(str, table.untuned))
             warn(f"{table.name.n}x{table.name.k} is not tuned at M={ranges}, which get the engine's default")
     if stale := sum(is_stale(winner) for table in tables for winner in table.winners):
-        warn(f"{counted(stale, 'stale winner')}: timed with another Triton, or another kernel of the engine")
+        warn(f"{counted(stale, 'stale winner')}: {WHY_STALE}")
 
 
 def _engine_folder(table: Table) -> str:

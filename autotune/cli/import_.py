@@ -60,7 +60,7 @@ def import_(sources: tuple[str, ...], db: str | None) -> None:
 
 def _merge(store: Store, winners: list[Winner], description: str) -> None:
     from autotune._resolve.precedence import illegal_picks
-    from autotune._resolve.records import is_stale, operation_for
+    from autotune._resolve.records import WHY_STALE, is_stale, operation_for
 
     taken = {slot(winner) for winner in store.winners()}
     changed = store.merge(winners)
@@ -78,4 +78,4 @@ def _merge(store: Store, winners: list[Winner], description: str) -> None:
     if faults:
         warn("such configs are stored, since another release may run them, and lookup passes over them")
     if stale := sum(map(is_stale, winners)):
-        warn(f"{counted(stale, 'stale winner')}: timed with another Triton, or before a kernel changed")
+        warn(f"{counted(stale, 'stale winner')}: {WHY_STALE}")

@@ -83,4 +83,4 @@ def _describe(choice: Choice) -> Iterator[tuple[str, str]]:
         against = f"BF16 {choice.bf16_us:.1f} us, speed-up {choice.bf16_us / choice.time_us:.2f}x"
         yield "time", f"{choice.time_us:.1f} us ({against})"
     if choice.stale:
-        yield "stale", "Triton or the kernel has changed since it was timed"
+        yield "stale", "Triton, the kernel or the timing method has changed since it was timed"

@@ -15,6 +15,7 @@ from autotune._resolve.records import (
     as_gpu,
     bucket_of,
     is_stale,
+    is_timed_as_today,
     is_understood,
     operation_for,
     setting_label,
@@ -124,8 +125,9 @@ def _moved(findings: Sequence[Finding]) -> Iterator[str]:
             where = f"{size_label(key)} at M={bucket_of(winner)} ({setting_label(key)}, {winner.mode})"
             yield f"{finding.result}: {where}: {finding.reason}"
             if winner.best and finding.best_us and finding.baseline_us:
-                best = f"{winner.best.kernel} {winner.best.time_us:.1f} -> {finding.best_us:.1f} us"
-                baseline = f"{winner.baseline_us:.1f} -> {finding.baseline_us:.1f} us"
+                before = "{:.1f} -> " if is_timed_as_today(winner) else ""
+                best = f"{winner.best.kernel} {before.format(winner.best.time_us)}{finding.best_us:.1f} us"
+                baseline = f"{before.format(winner.baseline_us)}{finding.baseline_us:.1f} us"
                 yield f"  {best}, {operation_for(key).baseline_title} {baseline}"
 
 

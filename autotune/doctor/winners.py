@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from autotune._resolve.buckets import buckets, standard_bucket
 from autotune._resolve.precedence import Span, gaps, winners_in
-from autotune._resolve.records import as_gpu, bucket_of, is_stale, size_label, source_of
+from autotune._resolve.records import WHY_STALE, as_gpu, bucket_of, is_stale, size_label, source_of
 from autotune.doctor.findings import Finding
 from autotune.models.workload import Shape, Workload
 from autotune.report.coverage import Coverage, Setting, size_of
@@ -125,7 +125,7 @@ def _check_setting(coverage: Coverage, setting: Setting, asked: Question, in_use
         message = f"{title}: {counted(replayed, 'winner')} replayed, not measured"
         yield Finding("winners", "note", message, asked.step(setting, winners))
     if old := [winner for winner in winners if is_stale(winner) and source_of(winner) == "tuned"]:
-        message = f"{title}: {counted(len(old), 'winner')} stale: Triton or the kernel has changed"
+        message = f"{title}: {counted(len(old), 'winner')} stale: {WHY_STALE}"
         step = asked.step(setting, old, *_m_flags(old))
         if not set(map(id, old)).isdisjoint(map(id, asked.table)):
             step = f"unset AUTOTUNE_TABLE, or export it again after: {step}"
@@ -133,7 +133,7 @@ def _check_setting(coverage: Coverage, setting: Setting, asked: Question, in_use
     if old := [winner for winner in shipped if is_stale(winner)]:
         message = (
             f"{title}: {counted(len(old), 'shipped winner')} stale: measured with {tritons_of(old)}, "
-            "and Triton or the kernel has changed"
+            f"and {WHY_STALE}"
         )
         yield Finding("winners", "note", message, f"to measure your own: {asked.step(setting, old)}")
     if in_use and (missing := {shape: line for shape in shapes if (line := _missing(shape, graph[shape]))}):

@@ -11,6 +11,7 @@ from rich.text import Text
 from autotune._resolve.buckets import Bucket
 from autotune._resolve.precedence import ORIGINS, best_first, spans, winner_at, without_split_buckets
 from autotune._resolve.records import (
+    WHY_STALE,
     bucket_of,
     config_of,
     is_stale,
@@ -27,7 +28,7 @@ from autotune_db.records import Key, Winner, slot
 from autotune_kernels.problem import RECIPES
 
 _EAGER = "Eager is the choice without a graph, where the cost of launches counts."
-_STALE = "stale: Triton or the kernel has changed since. It still serves; tune it again."
+_STALE = f"stale: {WHY_STALE}. It still serves;\ntune it again."
 
 
 def winners_report(

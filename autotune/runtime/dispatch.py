@@ -16,7 +16,7 @@ from autotune._resolve.sources import sources
 from autotune.runtime.handle import Handle, Range, Table, parse_handle
 from autotune.runtime.invariance import invariant_table
 from autotune.runtime.producers import gpu_of
-from autotune.runtime.runner import Runner, runner_for
+from autotune.runtime.runner import FAILED, Runner, runner_for
 from autotune_kernels.config import Config, Params
 from autotune_kernels.device import Device
 from autotune_kernels.legality import why_illegal
@@ -57,20 +57,19 @@ def pin(handle: Handle, device: torch.device, fallback: bool) -> Handle:
 def make_table(
     handle: Handle, gpu: Device | None, mode: str, edges: Sequence[int], best: Sequence[Configs]
 ) -> Table:
-    """`best[i]` serves M up to `edges[i]`. Where it is empty BF16 runs, and the FP8 configs are looked up."""
+    """`best[i]` beats BF16 for M up to `edges[i]`, and may be empty. The other FP8 configs are looked up."""
     try:
-        fp8 = None if all(best) else look_up(handle, gpu, mode, fallback=False)
+        fp8 = look_up(handle, gpu, mode, fallback=False)
     except AutotuneError:  # strict mode's objection to a config that lost to BF16 must not stop the layer
         fp8 = None
     ranges = []
     for m_min, m_max in spans([*edges, *(fp8.edges if fp8 else ())]):
-        configs = best[bisect_left(edges, m_min)]
-        if not configs and fp8 is not None and (entry := fp8.at(m_min)).allowed:
-            ranges.append(Range(m_max, entry.configs, prefers_bf16=True))
-        else:
-            ranges.append(Range(m_max, configs, prefers_bf16=not configs))
+        ahead = tuple(dict.fromkeys(best[bisect_left(edges, m_min)]))
+        others = entry.configs if fp8 is not None and (entry := fp8.at(m_min)).allowed else ()
+        configs = tuple(dict.fromkeys((*ahead, *others)))
+        ranges.append(Range(m_max, configs, len(configs) - len(ahead)))
     # Neighbours with the same choice become one range, which keeps the handle short.
-    return tuple([*alike][-1] for _, alike in groupby(ranges, lambda span: (span.configs, span.prefers_bf16)))
+    return tuple([*alike][-1] for _, alike in groupby(ranges, lambda span: (span.configs, span.behind)))
 
 
 def spans(edges: Iterable[int]) -> list[tuple[int, int | None]]:
@@ -91,11 +90,12 @@ def _still_legal(handle: Handle, gpu: Device | None) -> Handle | None:
             illegal.add(config)
     if any(span.configs and illegal.issuperset(span.configs) for table in handle.tables for span in table):
         return None
-    tables = (
-        tuple(span._replace(configs=tuple(c for c in span.configs if c not in illegal)) for span in table)
-        for table in handle.tables
-    )
-    return replace(handle, tables=tuple(tables))
+
+    def legal(span: Range) -> Range:
+        configs = tuple(config for config in span.configs if config not in illegal)
+        return Range(span.m_max, configs, sum(config not in span.ahead for config in configs))
+
+    return replace(handle, tables=tuple(tuple(map(legal, table)) for table in handle.tables))
 
 
 class RunnerTable:
@@ -104,10 +104,18 @@ class RunnerTable:
     def __init__(self, tables: Sequence[Table], runner: Callable[[Range], Runner | None]) -> None:
         ranges = spans(span.m_max for table in tables for span in table if span.m_max)
         self._edges = [m_max for _, m_max in ranges if m_max]
-        self.pairs = [(runner(_at(tables[0], m)), runner(_at(tables[-1], m))) for m, _ in ranges]
+        self._spans, self._runner = [(_at(tables[0], m), _at(tables[-1], m)) for m, _ in ranges], runner
+        self._choose()
+
+    def _choose(self) -> None:
+        """Done again whenever a kernel fails to compile, since BF16 may then be the faster choice."""
+        self._failures = len(FAILED)
+        self.pairs = [(self._runner(graphed), self._runner(eager)) for graphed, eager in self._spans]
 
     def select(self, m: int, quantized: bool) -> tuple[Runner | None, Runner | None]:
         """The runner for this call, and one to run first if a later capture would have to compile it."""
+        if len(FAILED) != self._failures:
+            self._choose()
         graphed, eager = self.pairs[bisect_left(self._edges, m)]
         if graphed is eager or torch.cuda.is_current_stream_capturing():
             return graphed, None
@@ -122,10 +130,13 @@ class Dispatch:
     """A layer's choices, bound to the kernels of one device.
 
     It takes the choices that the handle pins, if they are for this kind of GPU and can run. Otherwise it
-    looks them up. `fallback` says whether the caller has a 16-bit weight to run where BF16 is faster.
+    looks them up. `fallback` says whether the caller has a 16-bit weight to run where BF16 is faster. Unless
+    it `keeps_weight`, it is free to drop that weight if `uses_bf16` is false.
     """
 
-    def __init__(self, handle: Handle, device: torch.device, bias: bool, fallback: bool) -> None:
+    def __init__(
+        self, handle: Handle, device: torch.device, bias: bool, fallback: bool, *, keeps_weight: bool = False
+    ) -> None:
         pinned = _still_legal(handle, gpu_of(device))
         self.looked_up_in = sources() if pinned is None else None
         pinned = pinned or pin(handle, device, fallback)
@@ -136,11 +147,16 @@ class Dispatch:
         self.device, self._gpu = device, pinned.gpu
         self.fp8 = RunnerTable(pinned.tables, lambda span: self._runner(span.configs))
         """For input that is already quantized: FP8 even where it lost to BF16 with the quantizer's time."""
-        self.best = RunnerTable(
-            pinned.tables, lambda span: None if fallback and span.prefers_bf16 else self._runner(span.configs)
-        )
+        self._fallback = fallback
+        self.best = RunnerTable(pinned.tables, self._best_runner)
         self.uses_fp8 = any(map(any, self.best.pairs))
         self.uses_bf16 = not all(map(all, self.best.pairs))
+        self._fallback = fallback and (keeps_weight or self.uses_bf16)
+
+    def _best_runner(self, span: Range) -> Runner | None:
+        if self._fallback and all((config, self.problem, self._gpu) in FAILED for config in span.ahead):
+            return None
+        return self._runner(span.configs)
 
     def _runner(self, configs: Configs) -> Runner | None:
         if not configs or self._gpu is None:
@@ -169,5 +185,5 @@ def dispatch_for(handle: str, device: torch.device, bias: bool, fallback: bool) 
     key = handle, device, bias, fallback
     found = _dispatches.get(key)
     if found is None or (found.looked_up_in is not None and found.looked_up_in is not sources()):
-        found = _dispatches[key] = Dispatch(parse_handle(handle), device, bias, fallback)
+        found = _dispatches[key] = Dispatch(parse_handle(handle), device, bias, fallback, keeps_weight=True)
     return found

@@ -10,8 +10,8 @@ A pinned handle goes on to list a GPU and the choices for it:
     ;gpu=NVIDIA+H200,90,132;kernel=gemv:block_k,block_n:512,8:1024,4;ranges=1:0/16:1,0/max:bf16,1
 
 Each `kernel` gives a family, its parameters' names, and the values of each config. The configs are numbered
-from 0 in that order. `ranges` gives each range's largest M and the configs to try there, after `bf16` where
-BF16 is faster. If graph and eager mode differ, a second `ranges` is for eager mode.
+from 0 in that order. `ranges` gives each range's largest M and the configs to try there. Those after a `bf16`
+are not known to beat BF16. If graph and eager mode differ, a second `ranges` is for eager mode.
 
 Saved programs and pickles hold handles, so every release must go on reading this version.
 """
@@ -51,13 +51,17 @@ _GRAMMAR = re.compile(
 class Range(NamedTuple):
     """The choice for M up to `m_max`, which is None in the last range.
 
-    `configs` are the FP8 configs to try, in order. Where BF16 is faster, they still serve input that is
-    already quantized, and a caller that has no 16-bit weight.
+    `configs` are the FP8 configs to try, in order. The last `behind` of them are not known to beat BF16. They
+    serve only input that is already quantized, and a caller that has no 16-bit weight.
     """
 
     m_max: int | None
     configs: tuple[Config, ...]
-    prefers_bf16: bool
+    behind: int = 0
+
+    @property
+    def ahead(self) -> tuple[Config, ...]:
+        return self.configs[: len(self.configs) - self.behind]
 
 
 Table = tuple[Range, ...]
@@ -181,7 +185,9 @@ def _format_tables(tables: tuple[Table, ...]) -> list[str]:
 
 def _format_range(span: Range, numbers: dict[Config, str]) -> str:
     choices = [numbers[config] for config in span.configs]
-    return f"{span.m_max or 'max'}:{','.join(['bf16', *choices] if span.prefers_bf16 else choices)}"
+    if span.behind or not choices:
+        choices.insert(len(span.ahead), "bf16")
+    return f"{span.m_max or 'max'}:{','.join(choices)}"
 
 
 def _parse_configs(field: str) -> list[Config]:
@@ -198,7 +204,8 @@ def _parse_table(field: str, configs: list[Config]) -> Table:
         m_max, choices = part.split(":")
         words = choices.split(",")
         listed = tuple(configs[int(word)] for word in words if word != "bf16")
-        table.append(Range(None if m_max == "max" else int(m_max), listed, "bf16" in words))
+        behind = len(listed) - words.index("bf16") if "bf16" in words else 0
+        table.append(Range(None if m_max == "max" else int(m_max), listed, behind))
     edges = [0, *(span.m_max or 0 for span in table[:-1])]
     if table[-1].m_max is not None or edges != sorted(set(edges)):
         raise InputError("its ranges of M must rise, and end with 'max'")

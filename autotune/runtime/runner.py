@@ -19,6 +19,9 @@ from autotune_kernels.problem import Problem
 from autotune_kernels.reference import Quantized, Weight
 from autotune_kernels.registry import BUILT_IN, was_reported
 
+FAILED: set[tuple[Config, Problem, Device]] = set()
+"""What would not compile in this process, and was passed over for the next config."""
+
 
 class Runner:
     """Runs the first of `configs` that compiles. Layers of one shape share it, through `runner_for`.
@@ -90,10 +93,11 @@ class Runner:
             except Exception as error:  # Triton's compiler raises errors of many kinds
                 if not remaining or isinstance(error, torch.OutOfMemoryError):
                     raise
+                FAILED.add((config, self._problem, self._gpu))
                 if was_reported(config.kernel):
                     continue
                 message = f"the {config.kernel} kernel does not work here ({type(error).__name__})"
-                warnings.warn(f"{message}; running a portable runner-up", AutotuneWarning, stacklevel=1)
+                warnings.warn(f"{message}; running the next best choice", AutotuneWarning, stacklevel=1)
             else:
                 return plan
 

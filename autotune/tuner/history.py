@@ -107,8 +107,10 @@ class TuningHistory:
     ) -> None:
         key, hash_of = key_of(problem), self._backend.kernel_hash
         measurements = [
-            Measurement(key, m, mode, stage, c.kernel, c.params, hash_of(problem, c.kernel), *outcome)
-            for c, outcome in outcomes.items()
+            Measurement(
+                key, m, mode, stage, c.kernel, c.params, hash_of(problem, c.kernel), status, time_us, detail
+            )
+            for c, (status, time_us, detail, _) in outcomes.items()
         ]
         self._store.add_measurements(self._run_id(), measurements)
         if self.anew:

@@ -51,7 +51,13 @@ def rebenchmark(
     configs = [*finalists, *filter(None, [portable, incumbent])]
     outcomes, survivors = _compare_at(backend, problem, ms, mode, configs)
     times_us = {m: times(found) for m, found in outcomes.items()}
-    comparison = Comparison(times_us, operation.baseline, survivors, incumbent)
+    host_us = {
+        (m, config): outcome.host_us
+        for m, found in outcomes.items()
+        for config, outcome in found.items()
+        if outcome.host_us is not None
+    }
+    comparison = Comparison(times_us, operation.baseline, survivors, incumbent, host_us)
     return TuningResult(operation.select(problem, backend.device, comparison), outcomes)
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from autotune._resolve.precedence import illegal_picks
-from autotune._resolve.records import bucket_of, config_of, problem_of
+from autotune._resolve.records import bucket_of, config_of, is_timed_as_today, problem_of
 from autotune.tuner.backends.base import BenchmarkBackend, times
 from autotune.tuner.run import Run
 from autotune.tuner.scheduling import by_problem
@@ -99,6 +99,8 @@ def _check(backend: BenchmarkBackend, winner: Winner, tolerance: float) -> Findi
             result, reason = "improved", f"{operation.config_title} now beats {title}"
     elif gain * MARGIN < 1:
         result, reason = "regressed", f"{gain:.2f}x {title} at M={worst_m}"
+    elif not is_timed_as_today(winner):
+        pass  # its stored times are of another kind, so all that can be said is that it still wins
     elif min(slowdowns) > 1 + tolerance:
         result, reason = "regressed", f"{slowdowns[0] - 1:.0%} slower"
     elif max(slowdowns) < 1 / (1 + tolerance):

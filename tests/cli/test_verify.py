@@ -10,7 +10,7 @@ from autotune.tuner.backends.base import Outcome
 from autotune_db.location import database_location
 from autotune_db.reader import read_winners
 from autotune_kernels.config import BF16
-from fake_backend import FakeBackend, plain_cost, run_on, stepped_cost
+from fake_backend import BackToBackBackend, FakeBackend, plain_cost, run_on, stepped_cost
 
 
 @pytest.fixture
@@ -67,6 +67,15 @@ def test_it_prints_what_moved_and_takes_a_tolerance(cli, gpu, winners):
     assert "4 winners: 2 as stored, 2 regressed." in shown
     assert "at M=1 " not in shown
     cli("verify --tolerance 40")
+
+
+def test_times_from_another_method_are_not_compared_with_new_ones(cli, gpu):
+    run_on(BackToBackBackend(), database_location(), [16], trials=10)
+    gpu(scaled(1.3))
+    assert "2 as stored" in cli("verify").stdout
+    gpu(scaled(3))
+    shown = cli("verify", exit_code=1).stdout
+    assert "x BF16 at M=" in shown and "->" not in shown
 
 
 def test_one_slow_comparison_is_no_regression(cli, gpu, winners):

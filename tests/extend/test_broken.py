@@ -174,7 +174,7 @@ def test_saved_layers_of_many_shapes_share_the_warning_with_lookup(site, monkeyp
     runner_up = config_of(pick(portable=True))
     with pytest.warns(autotune.AutotuneWarning, match="'other'") as warned:
         for n in SIZES:
-            handle = Handle(Problem(n, K), gpu=H100, tables=((Range(None, (CONFIG, runner_up), False),),))
+            handle = Handle(Problem(n, K), gpu=H100, tables=((Range(None, (CONFIG, runner_up)),),))
             assert "other" not in dispatch.Dispatch(handle, torch.device("cpu"), False, False).handle
         served()
     assert len(warned) == 1

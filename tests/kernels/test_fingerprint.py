@@ -255,7 +255,7 @@ class Copy:
 @pytest.fixture(scope="module")
 def unedited(tmp_path_factory):
     hashes = Copy(tmp_path_factory.mktemp("unedited")).hashes()
-    assert {name: hashes[name] for name in BUILT_IN} == {name: kernel_hash(name) for name in BUILT_IN}
+    assert {name: hashes[name] for name in BUILT_IN} == {n: f.source_hash() for n, f in BUILT_IN.items()}
     return hashes
 
 

@@ -18,6 +18,7 @@ BF16_US = 40.0
 def forget_kernels():
     """Drops the runtime's memos, which hold what another stand-in compiled."""
     runner.runner_for.cache_clear()
+    runner.FAILED.clear()
     dispatch._dispatches.clear()
 
 

@@ -17,7 +17,7 @@ from autotune_kernels.device import Device
 from autotune_kernels.problem import Problem
 from layers.op_checks import check_ops
 from layers.tiny import error, linear, rows
-from lookup.samples import H200
+from lookup.samples import H200, pick, store, winner
 
 N, K = 64, 200
 RECIPES = {"rowwise": None, "blockwise": None, "tensorwise": 0.01}
@@ -128,7 +128,7 @@ def test_strict_mode_refuses_an_untuned_lookup_handle(gpu, monkeypatch):
 def test_choices_pinned_for_another_gpu_give_way_to_lookup(gpu, elsewhere):
     (looked_up, *tensors), source = engine_layer()
     odd = Config.of("gemv", block_n=8, block_k=512, warps=4, pdl=0)
-    pinned = str(Handle(Problem(N, K), gpu=gpu.device, tables=((Range(None, (odd,), False),),)))
+    pinned = str(Handle(Problem(N, K), gpu=gpu.device, tables=((Range(None, (odd,)),),)))
     gpu.device, x = elsewhere, rows(300, K)
     y = runtime.linear(x, pinned, *tensors)
     assert torch.equal(y, runtime.linear(x, looked_up, *tensors)) and error(y, source(x)) < 0.05
@@ -140,7 +140,7 @@ def test_a_family_that_is_gone_costs_one_warning(gpu, has_runner_up):
     (_, *tensors), source = engine_layer()
     handle = parse_handle(handle_of(Linear.from_linear(source, fallback=False)))
     runner_up = handle.tables[0][0].configs[:1] if has_runner_up else ()
-    pinned = str(replace(handle, tables=((Range(None, (Config.of("gone", a=1), *runner_up), False),),)))
+    pinned = str(replace(handle, tables=((Range(None, (Config.of("gone", a=1), *runner_up)),),)))
     x = rows(300, K)
     with pytest.warns(AutotuneWarning, match="cannot run.*'gone'") as warned:
         assert all(error(runtime.linear(x, pinned, *tensors), source(x)) < 0.05 for _ in range(2))
@@ -148,20 +148,42 @@ def test_a_family_that_is_gone_costs_one_warning(gpu, has_runner_up):
     assert len(warned) == 1 and (config.kernel == "gemv") == has_runner_up
 
 
+@pytest.mark.parametrize("has_16_bits", [True, False])
+@pytest.mark.parametrize("runner_up_us", [30.0, 88.0, None])
+def test_if_the_winner_does_not_compile_the_faster_of_the_rest_serves(
+    gpu, monkeypatch, runner_up_us, has_16_bits
+):
+    def without_gluon(config, *layer):
+        if config.kernel == "hopper":
+            raise RuntimeError("Gluon has changed")
+        return gpu.make_plan(config, *layer)
+
+    monkeypatch.setattr(runner, "make_plan", without_gluon)
+    runner_up = runner_up_us and pick(runner_up_us, problem=Problem(N, K), portable=True)
+    store(winner(n=N, k=K, mode="eager", runner_up=runner_up))
+    (handle, *tensors), source = engine_layer(high_precision=has_16_bits)
+    handle, x = f"{handle};mode=eager", rows(16, K)
+    with pytest.warns(AutotuneWarning, match="hopper kernel does not work"):
+        runtime.warm_up(handle, *tensors, inputs=["plain"])
+    gpu.launched.clear()
+    assert error(runtime.linear(x, handle, *tensors), source(x)) < 0.05
+    assert bool(gpu.launched) == (runner_up_us == 30.0 or not has_16_bits)
+
+
 def test_handles_are_the_same_text_in_every_release():
     assert lookup_handle(4096, 14336) == "v1;4096x14336;rowwise;bfloat16"
     text = (
         "v1;8x16;tensorwise;float16;precise;static;gpu=NVIDIA+H200,90,132;kernel=gemv:a,b:512,8:1024,4"
-        ";kernel=a%3Bb::;ranges=1:0/16:1,0/max:bf16,2;ranges=max:bf16"
+        ";kernel=a%3Bb::;ranges=1:0/16:1,bf16,0/max:bf16,2;ranges=max:bf16"
     )
     first, second = Config.of("gemv", a=512, b=8), Config.of("gemv", b=4, a=1024)
     graph = (
-        Range(1, (first,), False),
-        Range(16, (second, first), False),
-        Range(None, (Config.of("a;b"),), True),
+        Range(1, (first,)),
+        Range(16, (second, first), behind=1),
+        Range(None, (Config.of("a;b"),), 1),
     )
     problem = Problem(8, 16, "tensorwise", True, True, "float16")
-    assert parse_handle(text) == Handle(problem, gpu=H200, tables=(graph, (Range(None, (), True),)))
+    assert parse_handle(text) == Handle(problem, gpu=H200, tables=(graph, (Range(None, ()),)))
 
 
 PINNED = "v1;64x200;rowwise;bfloat16;gpu=X,90,132;kernel=gemv:a:1"
@@ -285,7 +307,7 @@ def test_another_packages_kernel_is_warmed_at_each_m_that_triton_specializes(gpu
     ran = set()
     plan = lambda x, weight, bias, y: ran.add((len(y), isinstance(x, reference.Quantized)))  # noqa: E731
     monkeypatch.setattr(runner, "make_plan", lambda *args: plan)
-    table = (Range(None, (Config.of("other", block_m=16, stages=2),), False),)
+    table = (Range(None, (Config.of("other", block_m=16, stages=2),)),)
     handle = str(Handle(Problem(N, K), gpu=gpu.device, tables=(table,)))
     (_, *tensors), _ = engine_layer()
     runtime.linear(rows(1, K), handle, *tensors)

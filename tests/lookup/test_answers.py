@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 
 import autotune
+from autotune._resolve import precedence
 from autotune_kernels.config import Config, Params
 from autotune_kernels.device import Device
 from autotune_kernels.legality import why_illegal
 from autotune_kernels.problem import Problem
+from autotune_kernels.registry import FAMILIES
 from lookup.samples import H100, H200, LATER, MEASURED, OLD_TRITON, REPLAYED, K, N, pick, store, winner
 
 pytestmark = pytest.mark.filterwarnings("error::autotune.AutotuneWarning")
@@ -116,15 +118,44 @@ def test_a_name_that_two_gpus_share_is_refused():
     ("changes", "stale"),
     [
         ({"provenance": OLD_TRITON}, True),
+        ({"best": replace(pick(), kernel_hash=FAMILIES[pick().kernel].source_hash())}, True),
         ({"best": replace(pick(), kernel_hash="0000")}, True),
         ({"provenance": replace(MEASURED, triton=".".join([*MEASURED.triton.split(".")[:2], "99"]))}, False),
         ({"provenance": replace(MEASURED, torch="2.0.0", driver="1.0")}, False),
     ],
-    ids=["triton minor", "kernel source", "triton patch", "torch and driver"],
+    ids=["triton minor", "timing method", "kernel source", "triton patch", "torch and driver"],
 )
 def test_a_stale_winner_is_flagged_and_still_serves(changes, stale):
     store(winner(**changes))
     assert (ask().source, ask().time_us, ask().stale) == ("tuned", 20.0, stale)
+
+
+@pytest.mark.parametrize(("runner_up_us", "precision"), [(30.0, "fp8"), (39.5, "bf16"), (88.0, "bf16")])
+def test_a_runner_up_serves_only_if_it_beat_bf16(runner_up_us, precision):
+    store(winner(best=replace(pick(), kernel="gone"), runner_up=pick(runner_up_us, portable=True)))
+    with pytest.warns(autotune.AutotuneWarning, match="gone"):
+        assert (ask().precision, ask().source) == (precision, "tuned")
+    assert (ask(fallback=False).precision, ask(fallback=False).time_us) == ("fp8", runner_up_us)
+
+
+@pytest.mark.parametrize(
+    ("installed", "timed_on", "mode", "bf16_us", "precision"),
+    [
+        ("3.99.0", "3.6.0", "eager", 40.0, "bf16"),
+        ("3.99.0", "3.6.0", "eager", 400.0, "fp8"),
+        ("3.99.0", "3.6.0", "graph", 40.0, "fp8"),
+        ("3.99.0", "3.99.0", "eager", 40.0, "fp8"),
+        ("3.8.0", "3.6.0", "eager", 40.0, "fp8"),
+    ],
+)
+def test_a_winner_that_needs_the_cheap_launch_steps_aside_without_it(
+    installed, timed_on, mode, bf16_us, precision, monkeypatch
+):
+    monkeypatch.setattr(precedence, "installed_triton", lambda: installed)
+    store(winner(mode=mode, baseline_us=bf16_us, provenance=replace(MEASURED, triton=timed_on)))
+    found = ask(mode=mode)
+    assert (found.precision, "cheap launch" in found.reason) == (precision, precision == "bf16")
+    assert ask(mode=mode, fallback=False).precision == "fp8"
 
 
 def test_where_bf16_won_only_no_fallback_gives_fp8():

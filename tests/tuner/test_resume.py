@@ -4,11 +4,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from autotune._resolve.records import is_stale
 from autotune.tuner.backends.base import OUT_OF_MEMORY
 from autotune_kernels.config import BF16
 from autotune_kernels.fingerprint import kernel_hash
 from autotune_kernels.problem import Problem
-from fake_backend import FakeBackend, plain_cost, run_on
+from fake_backend import BackToBackBackend, FakeBackend, plain_cost, run_on
 
 
 def test_a_second_run_has_nothing_to_do_and_writes_nothing(db):
@@ -53,6 +54,12 @@ def test_a_new_triton_or_kernel_is_measured_anew(db):
     edited.kernel_hash = lambda problem, kernel: "edited" if kernel == "swapped" else kernel_hash(kernel)
     assert run_on(edited, db)[0].statuses.total() > 0
     assert run_on(FakeBackend(triton="3.7.0"), db)[0].statuses.total() == 20
+
+
+def test_times_from_another_method_are_taken_anew(db):
+    assert all(map(is_stale, run_on(BackToBackBackend(), db)[1]))
+    run, winners = run_on(FakeBackend(), db)
+    assert run.statuses.total() == 20 and not any(map(is_stale, winners))
 
 
 def test_a_replay_neither_displaces_a_measured_winner_nor_spares_a_real_run_work(db):

@@ -150,3 +150,32 @@ def test_a_family_that_is_close_behind_is_a_finalist(time_us, runs):
     searched = {Config.of("tiled", block_m=128, block_n=16 << i): 100.0 + i for i in range(5)}
     cublas = Config.of("scaled_mm", pdl=0, per_tensor=0)
     assert (cublas in finalists(searched | {cublas: time_us})) == runs
+
+
+@pytest.mark.parametrize("loses_at", [16, 9])
+def test_a_runner_up_that_loses_to_bf16_anywhere_in_the_bucket_is_not_stored(loses_at, db):
+    def cost(config, m, mode):
+        if config == BF16 or config.kernel == "hopper":
+            return plain_cost(config, m, mode) / (1 if config == BF16 else 3)
+        return 30.0 if m == loses_at else 15.0
+
+    for winner in run_on(FakeBackend(cost), db)[1]:
+        assert (winner.beats_baseline, winner.best.kernel, winner.runner_up) == (True, "hopper", None)
+
+
+@pytest.mark.parametrize(
+    ("bf16", "fp8", "precision"),
+    [
+        ((20.0, 10.0), (18.0, 18.0), "bf16"),  # BF16 waits on the GPU, and FP8 on the host
+        ((20.0, 20.0), (15.0, 15.0), "bf16"),  # both wait on the host, and the lead is too small
+        ((20.0, 20.0), (13.0, 13.0), "fp8"),
+        ((20.0, 10.0), (18.0, 9.0), "fp8"),  # both wait on the GPU
+    ],
+)
+def test_an_eager_winner_must_hold_on_a_slower_host(bf16, fp8, precision, db):
+    def cost(config, m, mode):
+        time_us, host_us = bf16 if config == BF16 else fp8
+        return Outcome("ok", time_us, host_us=host_us if mode == "eager" else None)
+
+    run_on(FakeBackend(cost), db)
+    assert (choice(16).precision, choice(16, mode="eager").precision) == ("fp8", precision)

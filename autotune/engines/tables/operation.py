@@ -58,7 +58,7 @@ class EngineOperation(Operation[EngineProblem]):
     def distance(self, problem: EngineProblem, other: EngineProblem) -> float:
         return DENSE.distance(problem.layer, other.layer)
 
-    def kernel_hash(self, kernel: str) -> str | None:
+    def source_hash(self, kernel: str) -> str | None:
         try:
             return self.family.source_hash()
         except AutotuneError:

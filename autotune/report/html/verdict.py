@@ -102,7 +102,7 @@ def caveats(study: Study) -> Iterator[Caveat]:
     if stale := sum(map(is_stale, study.winners)):
         yield Caveat(
             "Stale",
-            f"{share(stale)} were taken with another Triton or kernel than is installed now, so may no "
+            f"{share(stale)} were taken with another Triton, kernel or timing method than today's, so may no "
             "longer hold. Tune them again.",
         )
     if missing := _untuned(study):

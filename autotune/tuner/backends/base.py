@@ -32,6 +32,8 @@ class Outcome(NamedTuple):
     status: Status
     time_us: float | None = None
     detail: str = ""
+    host_us: float | None = None
+    """The host's part of an eager time. It helps to pick the winner, and is not stored."""
 
 
 OUT_OF_MEMORY = Outcome("unavailable", detail="out of GPU memory")

@@ -55,7 +55,7 @@ def write_sweep(sweep: Sweep, path: Path) -> None:
         "kernel_hashes": sweep.kernel_hashes,
         "configs": [[config.kernel, config.params] for config in configs],
         "cells": sorted(
-            [layer.n, layer.k, m, sorted([number[config], *outcome] for config, outcome in found.items())]
+            [layer.n, layer.k, m, sorted([number[config], *outcome[:3]] for config, outcome in found.items())]
             for (layer, m), found in sweep.outcomes.items()
         ),
     }

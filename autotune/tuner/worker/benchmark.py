@@ -91,7 +91,10 @@ def _check_and_time(
         else:
             graphs[config] = graph
         del y
-    timed = timer.graph_us(graphs, m, rounds) | timer.eager_us(calls, m, rounds)
+    for config, time_us in timer.graph_us(graphs, m, rounds).items():
+        outcomes[config] = Outcome("ok", round(time_us, 3))
+    for config, eager in timer.eager_us(calls, m, rounds).items():
+        outcomes[config] = Outcome("ok", round(eager.time_us, 3), host_us=eager.host_us)
     if len(configs) > 1:
         harness.release()
-    return outcomes | {config: Outcome("ok", round(time_us, 3)) for config, time_us in timed.items()}
+    return outcomes

@@ -1,4 +1,9 @@
-"""How a call is timed on the GPU."""
+"""How a call is timed on the GPU.
+
+In a model, another kernel runs before each layer. So a spacer, an ordinary kernel on one element, runs before
+each timed call, and its own time is taken off again. Without it, a dependent launch would overlap with the
+call before, and our kernels would look about 2 us faster than they are in service.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +12,8 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Hashable, Mapping
-from typing import TypeVar
+from functools import cache
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -20,10 +26,55 @@ Call = Callable[[int], torch.Tensor]
 _MAX_COPIES = 256
 # A card meets its power limit some 40 ms into large products, and its clock then falls by up to a fifth.
 _HEAT_S = 0.08
+_SPACERS_TIMED = 256
+# What is left of a call that is lost in the spacer's noise.
+_LEAST_US = 0.1
+
+
+class EagerTime(NamedTuple):
+    time_us: float
+    host_us: float
+    """The part of it in which the host works. It grows on a slower CPU, and the rest does not."""
 
 
 def _l2_bytes() -> int:
     return int(torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size)
+
+
+@cache
+def _spacer_on(device: int) -> Callable[[], object]:
+    return torch.zeros(1, device=torch.device("cuda", device)).neg_
+
+
+def _spacer() -> Callable[[], object]:
+    return _spacer_on(torch.cuda.current_device())
+
+
+@cache
+def _spacer_us(device: int) -> float:
+    """Its time in a graph. Call this on a stream other than the default."""
+    graph, spacer = torch.cuda.CUDAGraph(), _spacer_on(device)
+    spacer()
+    graph.capture_begin()
+    for _ in range(_SPACERS_TIMED):
+        spacer()
+    graph.capture_end()
+    graph.replay()
+    marks = [_timed_replay(graph) for _ in range(9)]
+    return _median_us(marks) / _SPACERS_TIMED
+
+
+def _timed_replay(graph: torch.cuda.CUDAGraph) -> tuple[torch.cuda.Event, torch.cuda.Event]:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    graph.replay()
+    end.record()
+    return start, end
+
+
+def _median_us(marks: list[tuple[torch.cuda.Event, torch.cuda.Event]]) -> float:
+    torch.cuda.synchronize()
+    return 1e3 * float(statistics.median(start.elapsed_time(end) for start, end in marks))
 
 
 # The graphs of every problem share the last one's memory pool, which goes when no graph is left in it.
@@ -55,12 +106,16 @@ class Timer:
 
         The output is valid until the next capture or replay. Call this on a stream other than the default.
         """
+        spacer = _spacer()
+        spacer()
         call(0)
         graph = torch.cuda.CUDAGraph()
         graph.capture_begin(pool=_last_graph[0].pool() if _last_graph else torch.cuda.graph_pool_handle())
         try:
             for i in range(self.calls(m) - 1):
+                spacer()
                 call(i % self.copies)
+            spacer()
             y = call((self.calls(m) - 1) % self.copies)
         finally:
             graph.capture_end()
@@ -72,40 +127,43 @@ class Timer:
 
     def graph_us(self, graphs: Mapping[Key, torch.cuda.CUDAGraph], m: int, rounds: int) -> dict[Key, float]:
         """Median GPU time of a call. Shuffled turns share the card's power throttling among everyone."""
+        spacer_us = _spacer_us(torch.cuda.current_device()) if graphs else 0.0
         marks: dict[Key, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {key: [] for key in graphs}
         if len(graphs) > 1 and m >= 256 and m * self._products >= 1e10:
             _heat(list(graphs.values()))
         long_calls = m * self._products >= 2e11  # the turn before is still running when the next is queued
         previous = None
         for key in _turns(list(graphs), rounds):
-            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             if previous is None or (key != previous and not long_calls):
                 graphs[key].replay()  # untimed: it keeps the card busy while the timed one is queued
             previous = key
             if self._flush is not None:
                 self._flush.sum()
-            start.record()
-            graphs[key].replay()
-            end.record()
-            marks[key].append((start, end))
-        torch.cuda.synchronize()
-        per_call = 1e3 / self.calls(m)
-        return {key: statistics.median(a.elapsed_time(b) for a, b in marks[key]) * per_call for key in graphs}
+            marks[key].append(_timed_replay(graphs[key]))
+        return {key: max(_median_us(marks[key]) / self.calls(m) - spacer_us, _LEAST_US) for key in graphs}
 
-    def eager_us(self, calls: Mapping[Key, Call], m: int, rounds: int) -> dict[Key, float]:
-        """Median wall time of a call in a stream of them: the longer of the host's and the GPU's."""
-        samples: dict[Key, list[float]] = {key: [] for key in calls}
+    def eager_us(self, calls: Mapping[Key, Call], m: int, rounds: int) -> dict[Key, EagerTime]:
+        """Median wall time that a call adds to a stream of kernels, whether the host or the GPU is slower."""
+        samples: dict[Key, list[EagerTime]] = {key: [] for key in calls}
         count = min(max(int(5e11 / (m * self._products)), 4), 16)
-        copy = 0
-        for key in _turns(list(calls), rounds):
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-            for i in range(copy, copy + count):
-                calls[key](i % self.copies)
-            torch.cuda.synchronize()
-            samples[key].append((time.perf_counter() - start) * 1e6 / count)
-            copy += count
-        return {key: statistics.median(times) for key, times in samples.items()}
+        for turn, key in enumerate(_turns(list(calls), rounds)):
+            copies = [i % self.copies for i in range(turn * count, (turn + 1) * count)]
+            samples[key].append(_run_eagerly(calls[key], copies))
+        return {key: EagerTime(*map(statistics.median, zip(*samples[key], strict=True))) for key in calls}
+
+
+def _run_eagerly(call: Call, copies: list[int]) -> EagerTime:
+    spacer, host_s = _spacer(), 0.0
+    torch.cuda.synchronize()
+    for copy in copies:
+        spacer()
+        start = time.perf_counter()
+        call(copy)
+        end = time.perf_counter()
+        host_s += end - start
+    torch.cuda.synchronize()
+    waited_s = time.perf_counter() - end
+    return EagerTime((host_s + waited_s) * 1e6 / len(copies), host_s * 1e6 / len(copies))
 
 
 def _heat(graphs: list[torch.cuda.CUDAGraph]) -> None:

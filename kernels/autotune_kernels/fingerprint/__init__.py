@@ -18,6 +18,7 @@ from autotune_kernels.fingerprint.modules import Definition, Path, SourceTree, T
 from autotune_kernels.fingerprint.tokens import ANY_ATTRIBUTE, Code, Reader
 from autotune_kernels.problem import Problem
 from autotune_kernels.registry import FAMILIES
+from autotune_kernels.timing_method import stamp
 
 _OUR_PACKAGES = frozenset({"autotune", "autotune_kernels"})
 # A plan is given one of each, so it can read their properties without naming the classes.
@@ -29,9 +30,9 @@ _lock = Lock()
 
 
 def kernel_hash(kernel: str) -> str:
-    """Empty for BF16, which is not ours, and for a family that is not installed."""
+    """What is stored with a time. Empty for BF16, and for a family that is not installed."""
     family = FAMILIES.get(kernel)
-    return "" if family is None else family.source_hash()
+    return "" if family is None else stamp(family.source_hash())
 
 
 def family_hash(family: DenseFamily) -> str:

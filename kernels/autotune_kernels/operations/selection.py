@@ -14,6 +14,12 @@ MARGIN = 1.03
 _CLEAR_GAIN = 1.1
 _KEPT_SHARE = 0.8
 
+# An eager winner is served on other CPUs than the one that timed it. So it must still win if the host's work
+# takes this many times as long. Our launch is mostly Python and the baseline's is C++, and from one machine
+# to another the ratio of the two has been seen to move by 1.38.
+_SLOWER_HOST = 2.0
+_SLOWER_HOST_FOR_BASELINE = 1.4
+
 
 class Comparison(NamedTuple):
     """The finalists, timed side by side with the baseline at several values of M."""
@@ -24,10 +30,22 @@ class Comparison(NamedTuple):
     survivors: Sequence[Config]
     """The configs that were right at every M. The baseline is not among them."""
     incumbent: Config | None
+    host_us: Mapping[tuple[int, Config], float] = {}
+    """The host's part of each time, by M and config. A CUDA graph has none."""
 
     @property
     def top(self) -> Mapping[Config, float]:
         return next(iter(self.times_us.values()))
+
+    def beats_baseline(self, config: Config) -> bool:
+        """Whether a survivor is faster at every M, here and on a slower host."""
+        for m, at in self.times_us.items():
+            ours, theirs = (self.host_us.get((m, one), 0.0) for one in (config, self.baseline))
+            if at[config] * MARGIN > at[self.baseline]:
+                return False
+            if ours * _SLOWER_HOST > max(at[self.baseline], theirs * _SLOWER_HOST_FOR_BASELINE):
+                return False
+        return True
 
 
 class Selection(NamedTuple):
@@ -35,7 +53,7 @@ class Selection(NamedTuple):
     best: Config | None
     """The best config, even if the baseline beat it. None if no config worked."""
     runner_up: Config | None = None
-    """A portable config, to run where `best` does not compile."""
+    """A portable config, to run where `best` does not compile. If `best` beat the baseline, so did this."""
     split: bool = False
     """Whether each half of the bucket should be tuned on its own as well."""
 
@@ -47,12 +65,12 @@ def select_fastest(comparison: Comparison, is_portable: Callable[[Config], bool]
     if not ranked:
         return Selection(beats_baseline=False, best=None)
     points = comparison.times_us.values()
-    ahead = [config for config in ranked if all(at[config] * MARGIN <= at[baseline] for at in points)]
+    ahead = list(filter(comparison.beats_baseline, ranked))
     eligible = ahead or ranked
     best = eligible[0]
     if incumbent is not None and incumbent in eligible and top[incumbent] <= top[best] * MARGIN:
         best = incumbent
-    runner_up = next((config for config in ranked if config != best and is_portable(config)), None)
+    runner_up = next((config for config in eligible if config != best and is_portable(config)), None)
     gains = [at[baseline] / at[ranked[0]] for at in points]
     split = gains[0] >= _CLEAR_GAIN and min(gains) < max(MARGIN, _KEPT_SHARE * gains[0])
     return Selection(bool(ahead), best, runner_up, split)

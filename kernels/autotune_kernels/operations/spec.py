@@ -15,6 +15,7 @@ from autotune_kernels.config import BF16, Config
 from autotune_kernels.device import Device
 from autotune_kernels.families.spec import Family
 from autotune_kernels.operations.selection import Comparison, Selection, best_of_each, select_fastest
+from autotune_kernels.timing_method import stamp
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -145,10 +146,15 @@ class Operation(ABC, Generic[P]):
 
     # Its kernels
 
-    def kernel_hash(self, kernel: str) -> str | None:
-        """Changes when stored times of this family stop being true. None if that cannot be told here."""
+    def source_hash(self, kernel: str) -> str | None:
+        """Changes with the family's compiled code. None if that cannot be told here."""
         family = self.families.get(kernel)
         return "" if family is None else family.source_hash()
+
+    def kernel_hash(self, kernel: str) -> str | None:
+        """What is stored with a time: it changes with the code, and with the way that times are taken."""
+        source_hash = self.source_hash(kernel)
+        return None if source_hash is None else stamp(source_hash)
 
     def compile_key(self, problem: P, m: int, config: Config) -> Hashable | None:
         """Equal for calls that run the same binaries, which are then compiled once. None if it needs none."""
