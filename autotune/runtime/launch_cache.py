@@ -16,7 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autotune_kernels.internals import BoundLaunch, TorchWork, is_descriptor, new_empty, raw_stream
+from autotune_kernels.bound_launch import BoundLaunch, can_bind
+from autotune_kernels.internals import TorchWork, is_descriptor, new_empty, raw_stream
 from autotune_kernels.launch_log import LaunchLog, logging_launches
 from autotune_kernels.problem import cdiv
 
@@ -33,7 +34,8 @@ class LaunchCache:
     A call is replayed only if a kernel writes its result, and its kernels take no tensors but that result,
     the operands and `scratch` memory. One that has torch make a tensor in between is always run in full.
     With `watch_torch`, so is one in which torch writes to or reads one of those, as in `y += bias`. Watching
-    slows recording down, so it is for kernels from other packages.
+    slows recording down, so it is for kernels from other packages. Where Triton's C launcher is not one that
+    we know, a replay uses the ordinary launch, and a call with TMA descriptors is run in full.
 
     Each key is recorded when it is first seen. Once the cache is full, a new key replaces the oldest.
     """
@@ -77,10 +79,10 @@ def _bound_launches(log: LaunchLog, operands: Sequence[Tensor | None], y: Tensor
         return []
     addresses = [_addresses_in(launch.args) for launch in log.launches]
     used = {address for found in addresses for address in found.values()}
-    if y.data_ptr() not in used or not used <= indices.keys():
+    if y.data_ptr() not in used or not used <= indices.keys() or not all(map(can_bind, log.launches)):
         return []
     return [
-        BoundLaunch(*launch, {position: indices[address] for position, address in found.items()})
+        BoundLaunch(launch, {position: indices[address] for position, address in found.items()})
         for launch, found in zip(log.launches, addresses, strict=True)
     ]
 

@@ -6,13 +6,12 @@ It imports without Triton, which only the functions that need it load.
 from __future__ import annotations
 
 import copy
-import random
-import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from operator import attrgetter
-from typing import Any
+from types import BuiltinFunctionType, CellType, FunctionType
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import GetAttrKey, register_pytree_node
 
 from autotune_kernels.device import Device
+from autotune_kernels.triton_releases import has_cheap_launch, minor_release
 
 # Nothing here decides a binary or its launch options, so editing it leaves stored times fresh.
 AFFECTS_KERNEL_HASH = False
@@ -211,116 +211,111 @@ def is_descriptor(arg: object) -> bool:
     return hasattr(arg, "block_shape")
 
 
-def _has_known_launcher(compiled: Any) -> bool:
-    """Whether Triton's C launcher takes its arguments as `_c_launcher` expects."""
+LaunchFunction = Callable[[int, int, Sequence[Any]], None]
+"""Launches one kernel, given the number of programs, the stream and the kernel's arguments."""
+
+
+class CLauncher(NamedTuple):
+    """A kernel's C launcher, without the Python that Triton runs before it on every launch."""
+
+    launch: LaunchFunction
+    encoders: Mapping[int, Callable[[Any], list[Any]]]
+    """For each descriptor's position, what gives the arguments that replace it: a tensor map, then sizes."""
+
+
+def c_launcher(compiled: Any, args: Sequence[Any]) -> CLauncher | None:
+    """None unless it is seen to get what Triton's ordinary launch with `args` would give it.
+
+    The version alone does not settle that: a build from source bears the number of a release that it may
+    differ from, and a profiler may have replaced the launcher.
+    """
     import triton
 
-    metadata = compiled.metadata
-    return triton.__version__.startswith("3.6.") and not (
-        metadata.global_scratch_size or metadata.profile_scratch_size
-    )
+    if not has_cheap_launch(triton.__version__):
+        return None
+    try:
+        return _checked_c_launcher(compiled, args, minor_release(triton.__version__))
+    except (AttributeError, ImportError, LookupError, TypeError, ValueError):  # laid out in another way
+        return None
 
 
-def _c_launcher(compiled: Any) -> tuple[Callable[..., None], list[Any]]:
-    """The C launcher, which takes descriptors already encoded, and its arguments that follow the stream."""
+def _checked_c_launcher(compiled: Any, args: Sequence[Any], release: tuple[int, int]) -> CLauncher | None:
+    from triton.backends.nvidia.driver import CudaLauncher, make_tensordesc_arg
+
     launcher = compiled.run
-    launch = launcher.launch
-    if closure := getattr(launch, "__closure__", None):
-        launch = closure[launch.__code__.co_freevars.index("launcher")].cell_contents
-    return launch, [compiled.function, launcher.launch_cooperative_grid, launcher.launch_pdl, None, None]
+    if type(launcher) is not CudaLauncher or _adds_arguments(launcher):
+        return None
+    unused = (None,) if release >= (3, 8) else ()
+
+    def encode(form: Any, descriptor: Any) -> list[Any]:
+        return list(make_tensordesc_arg(descriptor, form, *unused))
+
+    # Where the GPU has no TMA, descriptors have no formats and this raises.
+    formats = getattr(compiled.metadata, "tensordesc_meta", None) or ()
+    positions = [position for position, arg in enumerate(args) if is_descriptor(arg)]
+    encoders = {position: partial(encode, form) for position, form in zip(positions, formats, strict=True)}
+    encoded = [part for i, arg in enumerate(args) for part in (encoders[i](arg) if i in encoders else [arg])]
+
+    seen: list[tuple[Any, ...]] = []
+
+    def spy(*given: Any) -> None:
+        seen.append(given)
+
+    spied = copy.copy(launcher)
+    c_function, spied.launch = _swap_c_function(launcher.launch, spy)
+    if not isinstance(c_function, BuiltinFunctionType):
+        return None
+    bind = _bind_own_launcher if release == (3, 6) else _bind_shared_launcher
+    # An empty grid comes first: it runs nothing, should Triton reach the driver by a way round the spy.
+    for programs, stream in ((0, 0), (7, 11)):
+        seen.clear()
+        spied(programs, 1, 1, stream, compiled.function, compiled.packed_metadata, None, None, None, *args)
+        bind(spy, compiled)(programs, stream, encoded)
+        if len(seen) != 2 or not _same_arguments(*seen):
+            return None
+    return CLauncher(bind(c_function, compiled), encoders)
 
 
-def _tensor_map(descriptor: Any, metadata: Any) -> Any:
-    from triton.backends.nvidia.driver import make_tensordesc_arg
-
-    return make_tensordesc_arg(descriptor, metadata)[0]
-
-
-class _Address(int):
-    """Takes the place of a descriptor's tensor, so that a cached descriptor keeps no memory alive."""
-
-    def data_ptr(self) -> int:
-        return int(self)
+def _adds_arguments(launcher: Any) -> bool:
+    """Whether each launch needs scratch memory from Triton, or the state of its race detector."""
+    has_scratch = launcher.global_scratch_size or launcher.profile_scratch_size
+    return bool(has_scratch or getattr(launcher, "gsan_enabled", False))
 
 
-def _at_address(descriptor: Any, address: int) -> Any:
-    moved = copy.copy(descriptor)
-    moved.base = _Address(address)
-    return moved
+def _swap_c_function(launch: Any, other: Callable[..., None]) -> tuple[Any, Callable[..., None]]:
+    """The C function that `launch` ends in, and a twin of `launch` that ends in `other`."""
+    if not isinstance(launch, FunctionType):  # only a kernel with descriptors has a wrapper
+        return launch, other
+    cells = list(launch.__closure__ or ())
+    index = launch.__code__.co_freevars.index("launcher")
+    c_function, cells[index] = cells[index].cell_contents, CellType(other)
+    return c_function, FunctionType(launch.__code__, launch.__globals__, closure=tuple(cells))
 
 
-MAX_DESCRIPTORS = 16384
-"""How many descriptors are cached in the whole process: a few MB."""
-
-_descriptor_tables: weakref.WeakValueDictionary[Hashable, _Descriptors] = weakref.WeakValueDictionary()
-_descriptor_slots: list[tuple[weakref.ref[_Descriptors], int]] = []
-_random = random.Random(0)
-
-
-class _Descriptors(dict[int, Any]):
-    """One kernel argument's descriptors, by address. Torch's allocator reuses the same few addresses."""
-
-    def __init__(self, descriptor: Any, encode: Callable[[Any], Any] | None) -> None:
-        self._template, self._encode = _at_address(descriptor, 0), encode
-
-    def __missing__(self, address: int) -> Any:
-        descriptor = _at_address(self._template, address)
-        if self._encode is not None:
-            descriptor = self._encode(descriptor)
-        if len(_descriptor_slots) < MAX_DESCRIPTORS:
-            _descriptor_slots.append((weakref.ref(self), address))
-        else:
-            # A model visits its weights in a cycle, so evicting the oldest would drop the one needed next.
-            slot = _random.randrange(MAX_DESCRIPTORS)
-            owner, evicted = _descriptor_slots[slot]
-            _descriptor_slots[slot] = weakref.ref(self), address
-            if (table := owner()) is not None:
-                table.pop(evicted, None)
-        self[address] = descriptor
-        return descriptor
+def _same_arguments(a: Any, b: Any) -> bool:
+    if isinstance(a, tuple | list) and isinstance(b, tuple | list):
+        return len(a) == len(b) and all(map(_same_arguments, a, b))
+    if type(a) is not type(b):
+        return False
+    # Python cannot read a tensor map.
+    return a is b or type(a).__name__ == "PyCUtensorMap" or (isinstance(a, int) and a == b)
 
 
-def _descriptors_for(compiled: Any, position: int, arg: Any, encode: Any) -> _Descriptors:
-    """Launches that differ only in M share the descriptors of their weights, which do not depend on it."""
-    # The dtype and layout are compiled in, so the kernel and the position stand for them.
-    sizes = tuple(arg.shape), tuple(arg.strides), tuple(arg.block_shape)
-    key = compiled, position, sizes, getattr(arg, "padding", None), encode is None
-    return _descriptor_tables.setdefault(key, _Descriptors(arg, encode))
+# Each None below is scratch memory, or a launch hook or its metadata, which only profilers use.
 
 
-class BoundLaunch:
-    """One launch of a compiled kernel, with every argument bound except the stream and the addresses.
+def _bind_own_launcher(c_function: Callable[..., None], compiled: Any) -> LaunchFunction:
+    """Triton 3.6 builds a C function for each signature, which takes the kernel's arguments one by one."""
+    launcher = compiled.run
+    flags = launcher.launch_cooperative_grid, launcher.launch_pdl
+    options = compiled.function, *flags, None, None, compiled.packed_metadata, None, None, None
+    return lambda programs, stream, args: c_function(programs, 1, 1, stream, *options, *args)
 
-    `sources[i]` is the index, in the `addresses` that `run` takes, of the tensor or descriptor `args[i]`.
-    """
 
-    def __init__(self, compiled: Any, programs: int, args: Sequence[Any], sources: Mapping[int, int]) -> None:
-        formats = list(getattr(compiled.metadata, "tensordesc_meta", None) or ())
-        encodes = _has_known_launcher(compiled) and len(formats) == sum(map(is_descriptor, args))
-        launch, head = _c_launcher(compiled) if encodes else (compiled.run, [compiled.function])
-        self._launch: Callable[..., None] = launch
-        self._compiled = compiled  # Triton may unload a kernel that nothing refers to
-        # The three Nones are the launch metadata and the two launch hooks, which only profilers use.
-        self._args = [programs, 1, 1, "stream", *head, compiled.packed_metadata, None, None, None]
-        self._pointers: list[tuple[int, int]] = []
-        self._descriptors: list[tuple[int, int, _Descriptors]] = []
-        for position, arg in enumerate(args):
-            slot = len(self._args)
-            self._args.append(None if position in sources else arg)
-            if is_descriptor(arg):
-                encode = partial(_tensor_map, metadata=formats.pop(0)) if encodes else None
-                table = _descriptors_for(compiled, position, arg, encode)
-                self._descriptors.append((slot, sources[position], table))
-                if encodes:
-                    self._args += [*arg.shape, *arg.strides]
-            elif position in sources:
-                self._pointers.append((slot, sources[position]))
-
-    def run(self, stream: int, addresses: Sequence[int]) -> None:
-        args = self._args.copy()
-        args[3] = stream
-        for slot, source in self._pointers:
-            args[slot] = addresses[source]
-        for slot, source, descriptors in self._descriptors:
-            args[slot] = descriptors[addresses[source]]
-        self._launch(*args)
+def _bind_shared_launcher(c_function: Callable[..., None], compiled: Any) -> LaunchFunction:
+    """Since 3.7 one C function serves every kernel. It takes their signature, and their arguments as one."""
+    launcher = compiled.run
+    flags = launcher.launch_cooperative_grid, launcher.launch_pdl
+    signature = launcher.arg_annotations, launcher.kernel_signature
+    options = compiled.function, *flags, compiled.packed_metadata, None, None, None, None, None, *signature
+    return lambda programs, stream, args: c_function(programs, 1, 1, stream, *options, args)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-# Add a release once `tests/kernels/test_replay.py` passes on it with the release listed here.
+# Add a release once `tests/launches/test_replay.py` passes on it with the release listed here.
 _KNOWN_LAUNCHERS = frozenset({(3, 6), (3, 7), (3, 8), (3, 9)})
 
 

@@ -5,24 +5,27 @@ from unittest import mock
 
 import pytest
 import torch
+import triton
 from torch import nn
 from torch.nn import functional
 
 import autotune
 from autotune.runtime import launch_cache, producers
 from autotune.runtime.runner import runner_for
-from autotune_kernels import internals
+from autotune_kernels import bound_launch
 from autotune_kernels.gpu.launcher import Launcher
 from autotune_kernels.reference import Quantized
+from autotune_kernels.triton_releases import has_cheap_launch
 from rig import DEVICE, Layer, cases, needs_gpu, randn
 
-pytestmark = needs_gpu
+pytestmark = [
+    needs_gpu,
+    pytest.mark.skipif(not has_cheap_launch(triton.__version__), reason="this Triton's launcher is unknown"),
+]
 
 
-@pytest.fixture(params=["C launcher", "any Triton"], autouse=True)
-def _launcher(request, monkeypatch):
-    if request.param == "any Triton":
-        monkeypatch.setattr(internals, "_has_known_launcher", lambda compiled: False)
+@pytest.fixture(autouse=True)
+def _fresh_runners():
     runner_for.cache_clear()
     yield
     runner_for.cache_clear()
@@ -65,13 +68,25 @@ def test_quantized_input_is_replayed_with_and_without_spare_memory_behind_it(pro
 @pytest.mark.parametrize(("problem", "config"), cases(1024, 1024, ["rowwise"]))
 def test_results_stay_right_while_entries_and_descriptors_are_evicted(problem, config, monkeypatch):
     monkeypatch.setattr(launch_cache, "CAPACITY", 4)
-    monkeypatch.setattr(internals, "MAX_DESCRIPTORS", 8)
-    monkeypatch.setattr(internals, "_descriptor_slots", [])
+    monkeypatch.setattr(bound_launch, "MAX_TENSOR_MAPS", 8)
+    monkeypatch.setattr(bound_launch, "_slots", [])
     layers = [Layer(problem, config) for _ in range(4)]
     for m in [*range(60, 70), 130, 60]:
         for layer in layers:
             x = layer.input(m)
             layer.assert_right(layer(x), x)
+
+
+@pytest.mark.parametrize(("problem", "config"), cases(1024, 1024, ["rowwise"], bias=True))
+def test_the_ordinary_launch_gives_the_same_bits(problem, config, monkeypatch):
+    layer = Layer(problem, config)
+    x = layer.input(38)
+    want = layer(x)
+    runner_for.cache_clear()
+    monkeypatch.setattr(bound_launch, "_c_launcher_of", lambda launch: None)
+    run = runner_for((config,), problem, DEVICE, 0)
+    run(layer.input(38), layer.weight, layer.bias)
+    assert torch.equal(run(x, layer.weight, layer.bias), want)
 
 
 class Mlp(nn.Module):

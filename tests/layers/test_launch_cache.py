@@ -13,9 +13,11 @@ import torch
 
 from autotune.runtime import launch_cache, runner
 from autotune.runtime.launch_cache import LaunchCache
-from autotune_kernels import internals, launch_log
+from autotune_kernels import bound_launch, launch_log
+from autotune_kernels.bound_launch import BoundLaunch
 from autotune_kernels.config import Config
-from autotune_kernels.launch_log import note_launch, scratch
+from autotune_kernels.internals import CLauncher
+from autotune_kernels.launch_log import Launch, note_launch, scratch
 from autotune_kernels.problem import Problem
 from autotune_kernels.reference import FP8, Quantized, Weight
 from lookup.samples import H100
@@ -44,15 +46,20 @@ def copy_floats(out, values):
 class MultiplyAdd:
     """Has the parts of a compiled Triton kernel that the cache uses."""
 
-    function, packed_metadata, metadata = "function", "metadata", SimpleNamespace()
-
     def __init__(self):
         self.streams = []
 
-    def run(self, *args):
-        assert args[:3] == (7, 1, 1) and args[4:9] == ("function", "metadata", None, None, None)
-        self.streams.append(args[3])
-        self.compute(*args[9:])
+    def launch(self, programs, stream, args):
+        assert programs == 7
+        self.streams.append(stream)
+        self.compute(*args)
+
+    def encode(self, descriptor):
+        return [descriptor.base.data_ptr()]
+
+    def __getitem__(self, grid):
+        assert grid == (7, 1, 1)
+        return self.compute
 
     def compute(self, out, x, factor, shift):
         floats(out).copy_(floats(x) * factor + (0 if shift is None else floats(shift)))
@@ -62,10 +69,14 @@ class MultiplyAdd:
         note_launch(self, 7, args)
 
 
+def c_launcher(kernel, args):
+    return CLauncher(kernel.launch, dict.fromkeys(range(len(args)), kernel.encode))
+
+
 @pytest.fixture(autouse=True)
 def _no_gpu(monkeypatch):
     monkeypatch.setattr(launch_cache, "raw_stream", lambda index: "the current stream")
-    monkeypatch.setattr(internals, "_has_known_launcher", lambda compiled: False)
+    monkeypatch.setattr(bound_launch, "c_launcher", c_launcher)
 
 
 class Layer:
@@ -97,6 +108,16 @@ def test_later_calls_run_the_same_launches_on_their_own_tensors():
     kept = [layer.check() for _ in range(300)]
     assert layer.slow_calls == 1 and len({y.data_ptr() for _, y in kept}) == 300
     assert layer.kernel.streams == ["the current stream"] * 3 * 299
+
+
+def test_without_a_c_launcher_only_a_call_with_no_descriptors_is_replayed(monkeypatch, doubler):
+    monkeypatch.setattr(bound_launch, "c_launcher", lambda kernel, args: None)
+    layer, (run, calls) = Layer(), doubler
+    for _ in range(3):
+        layer.check()
+        x = torch.randn(SIZE).view(torch.bfloat16).view(-1, 2)
+        assert torch.equal(floats(run(x, Weight(torch.empty(1), torch.empty(1)), None)), floats(x) * 2)
+    assert (layer.slow_calls, len(calls)) == (3, 1)
 
 
 def test_each_key_has_an_entry_and_their_number_is_bounded(monkeypatch):
@@ -211,57 +232,52 @@ def test_quantized_input_has_an_entry_for_each_amount_of_memory_behind_it(double
 
 
 @pytest.fixture
-def encoded(monkeypatch):
-    """The addresses that a descriptor has been encoded for, on the path that Triton 3.6 takes."""
-    addresses = []
-    monkeypatch.setattr(internals, "_has_known_launcher", lambda compiled: True)
-    monkeypatch.setattr(internals, "_c_launcher", lambda compiled: (compiled.run, []))
-    monkeypatch.setattr(internals, "_descriptor_slots", [])
-
-    def tensor_map(descriptor, metadata):
-        addresses.append(descriptor.base)
-        return descriptor.base, descriptor.shape
-
-    monkeypatch.setattr(internals, "_tensor_map", tensor_map)
-    return addresses
+def gemm(monkeypatch):
+    monkeypatch.setattr(bound_launch, "_slots", [])
+    return Gemm()
 
 
 class Gemm:
-    """A kernel that takes descriptors of its input and its weight, and keeps the last ones it was given."""
+    """A kernel that takes descriptors of its input and its weight, and keeps the last maps it was given."""
 
-    packed_metadata, metadata = None, SimpleNamespace(tensordesc_meta=[{}, {}])
+    def __init__(self):
+        self.encoded = []
 
-    def run(self, *args):
-        self.x, self.weight = args[8], args[11]
+    def encode(self, descriptor):
+        self.encoded.append(address := descriptor.base.data_ptr())
+        return [(address, descriptor.shape), *descriptor.shape, *descriptor.strides]
+
+    def launch(self, programs, stream, args):
+        self.x, _, _, self.weight, _, _ = args
 
     def bound(self, m):
-        return internals.BoundLaunch(self, 1, [Descriptor(None, (m,)), Descriptor(None)], {0: 0, 1: 1})
+        """As recorded with the input at 16 and the weight at 1000."""
+        x, weight = SimpleNamespace(data_ptr=lambda: 16), SimpleNamespace(data_ptr=lambda: 1000)
+        return BoundLaunch(Launch(self, 1, (Descriptor(x, (m,)), Descriptor(weight))), {0: 0, 1: 1})
 
 
-def test_a_weights_descriptor_is_encoded_once_for_every_m_and_any_number_of_layers(encoded):
-    kernel, weights = Gemm(), range(1000, 2000)
-    launches = {m: kernel.bound(m) for m in (10, 11, 12)}
+def test_a_weights_tensor_map_is_encoded_once_for_every_m_and_any_number_of_layers(gemm):
+    weights, launches = range(1000, 2000), {m: gemm.bound(m) for m in (10, 11, 12)}
     for m, launch in [*launches.items()] * 2:
         for weight in weights:
             launch.run(0, [16, weight])
-            assert (kernel.x, kernel.weight) == ((16, (m,)), (weight, (SIZE,)))
-    assert sorted(encoded) == [16, 16, 16, *weights]
+            assert (gemm.x, gemm.weight) == ((16, (m,)), (weight, (SIZE,)))
+    assert sorted(gemm.encoded) == [16, 16, 16, *weights]
 
 
-def test_descriptors_are_bounded_in_all_and_a_cycle_just_too_long_mostly_hits(encoded, monkeypatch):
-    monkeypatch.setattr(internals, "MAX_DESCRIPTORS", 300)
-    kernel = Gemm()
-    launches = [kernel.bound(m) for m in range(10, 60)]
+def test_tensor_maps_are_bounded_in_all_and_a_cycle_just_too_long_mostly_hits(gemm, monkeypatch):
+    monkeypatch.setattr(bound_launch, "MAX_TENSOR_MAPS", 300)
+    launches = [gemm.bound(m) for m in range(10, 60)]
     for launch in launches:
         for address in range(100):
             launch.run(0, [address, 16])
-    tables = {id(table): table for launch in launches for _, _, table in launch._descriptors}
+    tables = {id(table): table for launch in launches for _, _, table in launch._tensor_maps}
     assert sum(map(len, tables.values())) <= 300
     for _ in range(10):
-        encoded.clear()
+        gemm.encoded.clear()
         for weight in range(1000, 1320):
             launches[0].run(0, [16, weight])
-    assert 0 < len(encoded) < 100
+    assert 0 < len(gemm.encoded) < 100
 
 
 @pytest.mark.parametrize(
