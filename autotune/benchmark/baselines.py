@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import warnings
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
@@ -12,9 +13,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from autotune._errors import AutotuneWarning
 from autotune.tuner.worker.timing import Call
 from autotune_kernels.problem import GROUP, Problem, cdiv
-from autotune_kernels.reference import FP8, FP8_MAX, Weight
+from autotune_kernels.reference import FP8, FP8_MAX, Weight, quantize_weight
 
 Quantize = Callable[[Tensor], tuple[Tensor, Tensor]]
 
@@ -52,12 +54,52 @@ def _vllm_ops() -> Any:
     return torch.ops._C if hasattr(torch.ops._C, "cutlass_scaled_mm") else None
 
 
+def _peer(name: str) -> Any:
+    """The module, or None. On import, these packages also check for a CUDA toolkit and their own parts."""
+    try:
+        return importlib.import_module(name)
+    except (ImportError, OSError):
+        pass
+    except (AssertionError, RuntimeError) as error:
+        _warn_of(name, error)
+    return None
+
+
+def _warn_of(name: str, error: Exception) -> None:
+    reason = ": ".join([type(error).__name__, *str(error).splitlines()[:1]])
+    warnings.warn(f"{name} is installed but does not work here ({reason})", AutotuneWarning, stacklevel=1)
+
+
 @cache
 def _deep_gemm() -> Any:
-    for name in ("deep_gemm", "vllm.third_party.deep_gemm"):
-        with contextlib.suppress(ImportError, OSError):
-            return importlib.import_module(name)
-    return None
+    module = _peer("deep_gemm") or _peer("vllm.third_party.deep_gemm")
+    if hasattr(module, "set_pdl"):
+        module.set_pdl(True)  # it is off by default, and vLLM and SGLang turn it on
+    return module
+
+
+@cache
+def _flashinfer(device: torch.device) -> Callable[[Tensor, Weight], Tensor] | None:
+    """FlashInfer's block kernel, which quantizes its own input. vLLM runs it below M=32."""
+    gemm = getattr(_peer("flashinfer.gemm"), "fp8_blockscale_gemm_sm90", None)
+    if gemm is None or torch.cuda.get_device_capability(device) != (9, 0):
+        return None
+
+    def run(x: Tensor, weight: Weight) -> Tensor:
+        y: Tensor = gemm(input=x, weight=weight.values, weight_scale=weight.scale, out_dtype=torch.bfloat16)
+        return y
+
+    # Its first call builds it with ninja and nvcc. If that fails, each cell would try again, and be shown
+    # as a shape that it refuses.
+    zeros = torch.zeros(1024, 1024, dtype=torch.bfloat16, device=device)
+    try:
+        run(zeros[:16], quantize_weight(zeros, "blockwise"))
+    except torch.OutOfMemoryError:
+        raise
+    except (OSError, RuntimeError) as error:
+        _warn_of("flashinfer.gemm", error)
+        return None
+    return run
 
 
 def _quantizers(problem: Problem, static_scale: Tensor | None) -> list[Quantize]:
@@ -119,4 +161,6 @@ def baselines(
         gemms["deepgemm"] = deepgemm
     quantizers = _quantizers(problem, fp8[0].input_scale)
     found = {name: [behind(gemm, quantize) for quantize in quantizers] for name, gemm in gemms.items()}
+    if problem.blockwise and (flashinfer := _flashinfer(x.device)):
+        found["flashinfer"] = [lambda i: flashinfer(x, fp8[i])]
     return {"bf16": [lambda i: functional.linear(x, bf16[i])], **found}
