@@ -125,11 +125,15 @@ class _Recording:
             result = sizes, tuple(math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))), result[2]
             self._last = shape, result
         y = self._empty(*result)
-        addresses = [0 if operand is None else operand.data_ptr() for operand in operands]
+        addresses = []  # plain loops are the fastest way to fill so short a list
+        for operand in operands:
+            addresses.append(0 if operand is None else operand.data_ptr())
         addresses.append(y.data_ptr())
         if self._offsets:
-            memory = self._empty(*self._scratch)
-            addresses += map(memory.data_ptr().__add__, self._offsets)
+            memory = self._empty(*self._scratch)  # held until the launches are queued
+            start = memory.data_ptr()
+            for offset in self._offsets:
+                addresses.append(start + offset)
         stream = raw_stream(self._index)
         for launch in self._launches:
             launch.run(stream, addresses)

@@ -301,21 +301,25 @@ def _same_arguments(a: Any, b: Any) -> bool:
     return a is b or type(a).__name__ == "PyCUtensorMap" or (isinstance(a, int) and a == b)
 
 
-# Each None below is scratch memory, or a launch hook or its metadata, which only profilers use.
+# Each None below is scratch memory, or a launch hook or its metadata, which only profilers use. The arguments
+# are spelled out because unpacking a tuple of them is slower.
 
 
 def _bind_own_launcher(c_function: Callable[..., None], compiled: Any) -> LaunchFunction:
     """Triton 3.6 builds a C function for each signature, which takes the kernel's arguments one by one."""
-    launcher = compiled.run
-    flags = launcher.launch_cooperative_grid, launcher.launch_pdl
-    options = compiled.function, *flags, None, None, compiled.packed_metadata, None, None, None
-    return lambda programs, stream, args: c_function(programs, 1, 1, stream, *options, *args)
+    function, metadata, launcher = compiled.function, compiled.packed_metadata, compiled.run
+    cooperative, pdl = launcher.launch_cooperative_grid, launcher.launch_pdl
+    return lambda programs, stream, args: c_function(
+        programs, 1, 1, stream, function, cooperative, pdl, None, None, metadata, None, None, None, *args
+    )
 
 
 def _bind_shared_launcher(c_function: Callable[..., None], compiled: Any) -> LaunchFunction:
     """Since 3.7 one C function serves every kernel. It takes their signature, and their arguments as one."""
-    launcher = compiled.run
-    flags = launcher.launch_cooperative_grid, launcher.launch_pdl
-    signature = launcher.arg_annotations, launcher.kernel_signature
-    options = compiled.function, *flags, compiled.packed_metadata, None, None, None, None, None, *signature
-    return lambda programs, stream, args: c_function(programs, 1, 1, stream, *options, args)
+    function, metadata, launcher = compiled.function, compiled.packed_metadata, compiled.run
+    cooperative, pdl = launcher.launch_cooperative_grid, launcher.launch_pdl
+    annotations, signature = launcher.arg_annotations, launcher.kernel_signature
+    return lambda programs, stream, args: c_function(
+        programs, 1, 1, stream, function, cooperative, pdl, metadata, None, None, None, None, None,
+        annotations, signature, args,
+    )  # fmt: skip
