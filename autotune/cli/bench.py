@@ -44,8 +44,8 @@ def bench(
 ) -> None:
     """Compare the choices that lookup gives with other kernels.
 
-    Times whole layers on this GPU against BF16 and torch._scaled_mm, and against vLLM and DeepGEMM if they
-    are installed. Nothing is tuned or stored.
+    Times whole layers on this GPU against BF16 and torch._scaled_mm, and against vLLM, DeepGEMM and
+    FlashInfer if they are installed. Nothing is tuned or stored.
 
     \b
     Example:
