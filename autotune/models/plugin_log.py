@@ -8,15 +8,25 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from autotune._errors import InputError
+from autotune.models.engine_logs import is_engine_log
 from autotune.models.shape import Shape, Workload, merge
 from autotune_kernels.problem import RECIPES, Problem
 
 _START = "fp8-autotune:"
 _STATIC = "static tensorwise"
-# A terminal may have wrapped the line anywhere, so it is read with all white space taken out.
-_SHAPES = re.compile(r"Shapesbuilt:\[([\w:;,*]{1,100000})\]")
-_GROUP = re.compile(rf"(?P<static>static)?(?P<recipe>{'|'.join(RECIPES)}):(?P<layers>.+)")
-_LAYER = re.compile(r"(\d{1,9})x(\d{1,9})\*(\d{1,9})")
+# A terminal may have wrapped the line anywhere, with colours and the name of the process on each row.
+_GAP = r"(?:\s|\x1b\[[\d;]*[mK]|\(\w{1,60} pid=\d+\))"
+
+
+def _wrapped(text: str) -> str:
+    """A pattern for the text, with gaps anywhere in it."""
+    return "".join(f"{re.escape(letter)}{_GAP}*+" for letter in text.replace(" ", ""))
+
+
+_SHAPES = re.compile(rf"{_wrapped('Shapes built: [')}((?:{_GAP}|[\w:;,*])*+\]?)")
+_REPORT = re.compile(rf"{_wrapped(_START)}(?:\d+ linear|the engine offered|every layer keeps|layers keep)")
+_GROUP = re.compile(rf"(?P<recipe>{'|'.join(RECIPES)}|(?P<static>static)tensorwise):(?P<layers>.+)")
+_LAYER = re.compile(r"([1-9]\d{0,8})x([1-9]\d{0,8})\*([1-9]\d{0,8})")
 
 
 class Tally(NamedTuple):
@@ -65,25 +75,46 @@ def format_line(tallies: Mapping[Tally, int], seconds: float) -> str:
 
 
 def has_line(text: str) -> bool:
-    return _START in text and _SHAPES.search("".join(text.split())) is not None
+    """Where the plug-in names no shapes, the engine's own warnings may."""
+    return bool(_SHAPES.search(text) or (_REPORT.search(text) and not is_engine_log(text)))
 
 
 def read_lines(text: str, source: str) -> Workload:
     """Each rank logs a line, as does each restart. One run tunes one recipe: that of the most layers."""
     found: dict[tuple[str, bool], list[list[Shape]]] = defaultdict(list)
-    for listed in dict.fromkeys(_SHAPES.findall("".join(text.split()))):
-        for part in listed.split(";"):
-            group = _GROUP.fullmatch(part)
-            layers = [_LAYER.fullmatch(layer) for layer in group["layers"].split(",")] if group else []
-            if group is None or not all(layers):
-                raise InputError(f"{source} has a damaged line from the plug-in, at {part!r:.60}")
-            shapes = [Shape("", *map(int, layer.groups())) for layer in layers if layer]  # type: ignore[arg-type]
-            found[group["recipe"], bool(group["static"])].append(shapes)
+    damaged = []
+    for match in _SHAPES.finditer(text):
+        if (groups := _read_list(re.sub(_GAP, "", match[1]))) is None:
+            damaged.append(match.start())
+        for numerics, shapes in groups or ():
+            found[numerics].append(shapes)
+    notes = []
+    if damaged:
+        line = text.count("\n", 0, damaged[0]) + 1
+        fault = f"{source}, line {line}: the plug-in's list of shapes is damaged or cut short"
+        if not found:
+            raise InputError(fault)
+        notes.append(f"{fault}, so only its whole lists are read.")
+    if not found:
+        raise InputError(f"the plug-in names no shapes in {source}: see its line that starts with {_START!r}")
     merged = {numerics: merge(lines) for numerics, lines in found.items()}
     chosen = max(merged, key=lambda numerics: sum(shape.count for shape in merged[numerics]))
-    notes = [
+    notes += [
         f"The {_STATIC if static else recipe} layers are left out; the log gives the command that tunes them."
         for recipe, static in merged
         if (recipe, static) != chosen
     ]
     return Workload(merged[chosen], *chosen, notes=tuple(notes))
+
+
+def _read_list(listed: str) -> list[tuple[tuple[str, bool], list[Shape]]] | None:
+    """Each recipe, whether it is static, and its shapes; None if any part cannot be read."""
+    groups = []
+    for part in listed.removesuffix("]").split(";"):
+        group = _GROUP.fullmatch(part)
+        layers = [_LAYER.fullmatch(layer) for layer in group["layers"].split(",")] if group else []
+        if group is None or not all(layers):
+            return None
+        shapes = [Shape("", int(layer[1]), int(layer[2]), int(layer[3])) for layer in layers if layer]
+        groups.append(((group["recipe"].removeprefix("static"), bool(group["static"])), shapes))
+    return groups if listed.endswith("]") else None
