@@ -11,7 +11,7 @@ from typing import Literal
 
 from autotune._resolve.sources import is_set
 from autotune.doctor.findings import Finding
-from autotune.engines.plugins.entry import ENGINES, SWITCH, Engine
+from autotune.engines.plugins.entry import ENGINES, SGLANG, SWITCH, Engine
 
 _TIMEOUT_S = 180
 
@@ -42,12 +42,22 @@ def _fault(engine: Engine, release: str) -> tuple[str, str] | None:
         return reason, f"upgrade fp8-autotune, or install a release of {engine.title} that it knows"
     if not entry_points(group=engine.entry_points, name=engine.plugin_name):
         return "its entry point is not registered", "install fp8-autotune again with pip"
-    allowed = os.environ.get(engine.allow_list)
-    if allowed is not None and engine.plugin_name not in map(str.strip, allowed.split(",")):
-        return f"{engine.allow_list} leaves it out", f"add {engine.plugin_name} to {engine.allow_list}"
+    if not _is_allowed(engine):
+        step = f"add {engine.plugin_name} to {engine.allow_list}, with commas and no spaces between names"
+        return f"{engine.allow_list} leaves it out", step
     if reason := _why_not_installed(engine):
         return reason, f"check that {engine.title} itself starts here, and then upgrade fp8-autotune"
     return None
+
+
+def _is_allowed(engine: Engine) -> bool:
+    """vLLM takes the list as it is written. SGLang trims the names, and ignores an empty list."""
+    listed = os.environ.get(engine.allow_list)
+    if listed is None:
+        return True
+    if engine is SGLANG:
+        return not listed or engine.plugin_name in map(str.strip, listed.split(","))
+    return engine.plugin_name in listed.split(",")
 
 
 def _why_not_installed(engine: Engine) -> str | None:

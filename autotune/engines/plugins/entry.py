@@ -75,5 +75,7 @@ def _register(engine: Engine) -> None:
             import_module(engine.installer).install()
         except (ImportError, AttributeError) as error:
             reason = f"this build of {engine.title} lacks a part that the plug-in needs: {error}"
+        except Exception as error:  # an engine's imports load compiled code, which fails in many ways
+            reason = f"hooking into {engine.title} failed: {type(error).__name__}: {error}"
     if reason:
         engine.logger.warning("fp8-autotune: every layer keeps the engine's kernel, because %s", reason)
