@@ -60,7 +60,8 @@ class Checkpoint:
     """`form` is one of `FORMATS`, "channel-static", or None for 16 bits."""
 
     def __init__(self, form, *, dtype=torch.bfloat16, bias=False, width=WIDTH, seed=0):
-        random = torch.Generator().manual_seed(seed)
+        # Inputs are drawn with seed 0. One that repeated a row of a weight would overflow the static scale.
+        random = torch.Generator().manual_seed(1 + seed)
         self.dtype, self.layers = dtype, {}
         self._gain = torch.rand(HIDDEN, generator=random) + 0.5
         self.tensors = {

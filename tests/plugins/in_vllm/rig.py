@@ -1,5 +1,6 @@
 """Loads a small checkpoint with vLLM's own loader, layers and quantization methods, on a CPU."""
 
+import gc
 import hashlib
 import json
 
@@ -125,6 +126,7 @@ def start_vllm(patch, folder):
     with set_current_vllm_config(VllmConfig(device_config=DeviceConfig("cpu"))):
         init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
         initialize_model_parallel(1, 1, backend="gloo")
+    gc.freeze()  # each load collects garbage, which takes longer than the load among this many modules
 
 
 class Rig:
