@@ -107,10 +107,8 @@ class Startup:
 
     def _warm_up(self, layers: list[ServedLayer], fallback: bool) -> None:
         problem = layers[0].problem
-        # The engine's first forward pass compiles the producers, unless it is at an M where BF16 serves.
-        fused = ("silu_mul",) if fallback else ("quantized",)
         try:
-            inputs = ("plain", *fused) if self._fuses else ("plain",)
+            inputs = ("plain", *self._fused_inputs(fallback)) if self._fuses else ("plain",)
             warm_up(self.handle(problem), *layers[0].operands(), inputs=inputs)
         except Exception as error:  # Triton's compiler raises errors of many kinds
             for layer in layers:
@@ -120,6 +118,10 @@ class Startup:
                 self.decline(problem, f"our kernel did not run: {describe(error)}")
         else:
             self._tallies[Tally(problem, self._source(problem))] += len(layers)
+
+    def _fused_inputs(self, fallback: bool) -> tuple[str, ...]:
+        """The engine's first forward pass compiles the producers, unless it is at an M where BF16 serves."""
+        return ("silu_mul",) if fallback else ("quantized",)
 
     def _source(self, problem: Problem) -> str:
         """The least tuned source of a config at any M. Replayed winners count as shipped ones."""

@@ -3,12 +3,13 @@
 import importlib.util
 
 import pytest
+import torch
 
 if importlib.util.find_spec("vllm") is None:
     collect_ignore_glob = ["test_*.py"]
 else:
     from layers.conftest import _seed, gpu  # noqa: F401 - fixtures
-    from plugins.in_vllm.rig import Rig, start_vllm
+    from plugins.in_vllm.rig import Rig, compiling_on_a_cpu, start_vllm
 
     @pytest.fixture(scope="session")
     def _vllm(tmp_path_factory):
@@ -18,4 +19,10 @@ else:
 
     @pytest.fixture
     def rig(_vllm, gpu, monkeypatch, tmp_path):  # noqa: F811
-        return Rig(gpu, monkeypatch, tmp_path)
+        yield Rig(gpu, monkeypatch, tmp_path)
+        torch.set_default_dtype(torch.float32)  # a load that fails leaves the model's
+
+    @pytest.fixture
+    def compiler(monkeypatch):
+        with compiling_on_a_cpu(monkeypatch):
+            yield

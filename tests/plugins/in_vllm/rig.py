@@ -2,16 +2,30 @@
 
 import gc
 import hashlib
+import inspect
 import json
+from contextlib import contextmanager
 
 import torch
 import vllm.plugins
 from safetensors.torch import save_file
 from torch import nn
+from torch._inductor import config as inductor_config
+from torch.fx.passes import split_module
 from vllm import ModelRegistry, _custom_ops
 from vllm.compilation.decorators import support_torch_compile
-from vllm.config import DeviceConfig, LoadConfig, ModelConfig, VllmConfig, set_current_vllm_config
+from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
+from vllm.config import (
+    CompilationConfig,
+    DeviceConfig,
+    LoadConfig,
+    ModelConfig,
+    PassConfig,
+    VllmConfig,
+    set_current_vllm_config,
+)
 from vllm.distributed import init_distributed_environment, initialize_model_parallel
+from vllm.forward_context import set_forward_context
 from vllm.model_executor.kernels import linear as kernels
 from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.layernorm import RMSNorm
@@ -68,9 +82,13 @@ class TinyForCausalLM(nn.Module):
 
 @support_torch_compile(dynamic_arg_dims={"input_ids": 0, "positions": 0})
 class CompiledForCausalLM(TinyForCausalLM):
-    """Two blocks, so that there is a norm with a residual and one without."""
+    """Two blocks, so that there is a norm with a residual and one without, unless a test sets `block`."""
+
+    block = None
 
     def forward(self, input_ids, positions):
+        if self.block is not None:
+            return self.block(self, input_ids, positions.clone())
         x, _ = super().forward(input_ids)
         return super().forward(x, positions.clone())
 
@@ -129,6 +147,21 @@ def start_vllm(patch, folder):
     gc.freeze()  # each load collects garbage, which takes longer than the load among this many modules
 
 
+@contextmanager
+def compiling_on_a_cpu(patch):
+    """Leaves out vLLM's passes that name its CUDA ops, and an argument that only newer torch takes."""
+    patch.setattr(FixFunctionalizationPass, "__call__", lambda self, graph: None)
+    split = split_module.split_module
+    if "tuple_return" not in inspect.signature(split).parameters:
+        patch.setattr(
+            split_module, "split_module", lambda *args, tuple_return=None, **named: split(*args, **named)
+        )
+    torch.compiler.reset()
+    # Inductor runs every pass, and then calls torch's own kernels: building C++ ones would take a minute.
+    with inductor_config.patch({"fallback_by_default": True, "cpp.vec_isa_ok": False}):
+        yield
+
+
 class Rig:
     def __init__(self, gpu, monkeypatch, folder):
         self.gpu, self.lines, self.precompiled = gpu, [], []
@@ -138,6 +171,21 @@ class Rig:
         monkeypatch.setattr(startup, "precompile", lambda handles, **_: self.precompiled.extend(handles))
         monkeypatch.setattr(VLLM.logger, "info", lambda text, *parts: self.lines.append(text % parts))
         self._monkeypatch = monkeypatch
+
+    def default_config(self):
+        """vLLM's layers can be built only under one."""
+        return set_current_vllm_config(VllmConfig(device_config=DeviceConfig("cpu")))
+
+    def run(self, model, *inputs):
+        """The output, and whether each layer's input came quantized."""
+        self.gpu.launched.clear()
+        with (
+            set_current_vllm_config(self.config),
+            set_forward_context(None, self.config),
+            torch.inference_mode(),
+        ):
+            output = model(*inputs)
+        return output, [quantized for _, _, quantized in self.gpu.launched]
 
     def reload(self, model, checkpoint):
         """As vLLM's `reload_weights` does."""
@@ -149,9 +197,12 @@ class Rig:
     def load(self, checkpoint, quantization=None, load_format="safetensors", compiled=False, **settings):
         self.folder.mkdir(exist_ok=True)
         folder = self.folder
-        config = checkpoint.config | {
+        config = {
             "architectures": ["CompiledForCausalLM" if compiled else "TinyForCausalLM"]
-        }
+        } | checkpoint.config
+        if compiled:
+            passes = PassConfig(fuse_norm_quant=False, fuse_act_quant=False)
+            settings["compilation_config"] = CompilationConfig(pass_config=passes, compile_sizes=[])
         (folder / "config.json").write_text(json.dumps(config))
         save_file(checkpoint.tensors, folder / "model.safetensors")
         self._monkeypatch.setattr(loading, "_traced", hashlib.sha256())  # as in a new process

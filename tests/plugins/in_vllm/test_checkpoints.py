@@ -4,6 +4,8 @@ import pytest
 import torch
 from vllm import envs
 from vllm.config import OffloadConfig, UVAOffloadConfig
+from vllm.distributed import get_tp_group
+from vllm.model_executor.layers import linear
 from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
 
 import autotune
@@ -160,3 +162,35 @@ def test_the_compile_cache_follows_which_layers_are_ours_and_not_their_configs(r
     assert key() == untuned
     rig.gpu.device = Device("NVIDIA L40", 89, 142)
     assert key() != untuned
+
+
+@pytest.mark.parametrize("algorithm", ["FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO"])
+def test_modelopts_formats_are_compiled_at_the_start_and_counted(rig, algorithm):
+    form = {"FP8": "static", "FP8_PB_WO": "block"}.get(algorithm, "channel")
+    checkpoint = Checkpoint(form)
+    # As a plain word, "gate" would leave out gate_up_proj too.
+    settings = {"quant_method": "modelopt", "quant_algo": algorithm, "ignore": ["gat[e]"]}
+    checkpoint.config["quantization_config"] = settings
+    for name, scale in checkpoint.tensors.items():
+        if name.endswith("weight_scale") and form != "static":
+            checkpoint.tensors[name] = scale[:, None, :, None] if form == "block" else scale.flatten()
+    model = rig.load(checkpoint)
+    compiled = len(rig.gpu.compiled)
+    x = torch.randn(40, HIDDEN).bfloat16()
+    assert checkpoint.error(model(x)[0], x) < 0.13 and len(rig.gpu.compiled) == compiled
+    assert f"[{FORMATS[form]}: 768x256*1, 256x384*1]" in rig.lines[0] and "0 declined" in rig.lines[0]
+
+
+@pytest.mark.parametrize("form", ["channel", "static", "fp8-block", None])
+def test_two_tensor_parallel_ranks_add_up_to_the_whole_layer(rig, monkeypatch, form):
+    checkpoint, x, total = Checkpoint(form, bias=True, width=512), torch.randn(5, HIDDEN).bfloat16(), 0
+    rig.gpu.tune((512, HIDDEN), (HIDDEN, 256))
+    monkeypatch.setattr(linear, "tensor_model_parallel_all_reduce", lambda part: part)
+    monkeypatch.setattr(get_tp_group(), "world_size", 2)
+    for rank in (0, 1):
+        monkeypatch.setattr(get_tp_group(), "rank_in_group", rank)
+        model = rig.load(checkpoint, None if form else "autotune")
+        compiled = len(rig.gpu.compiled)
+        total += model(x)[0].float()
+        assert len(rig.gpu.compiled) == compiled and "512x256*1, 256x256*1]" in rig.lines[rank]
+    assert checkpoint.error(total, x) < 0.13

@@ -1,57 +1,28 @@
 """The fusion pass, inside vLLM's own compiler."""
 
-import inspect
-
 import pytest
 import torch
-from torch.fx.passes import split_module
-from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
-from vllm.config import CompilationConfig, PassConfig, set_current_vllm_config
-from vllm.forward_context import set_forward_context
+from torch.nn import functional
+from vllm import ir
+from vllm.model_executor.layers.activation import GeluAndMul
+from vllm.model_executor.layers.layernorm import GemmaRMSNorm
 
+from autotune.runtime import producers
 from plugins.checkpoints import HIDDEN, WIDTH, Checkpoint
 
-
-@pytest.fixture(autouse=True)
-def _without_cuda(monkeypatch):
-    """Leaves out vLLM's passes that name its CUDA ops, and an argument that only newer torch takes."""
-    monkeypatch.setattr(FixFunctionalizationPass, "__call__", lambda self, graph: None)
-    split = split_module.split_module
-    if "tuple_return" not in inspect.signature(split).parameters:
-        monkeypatch.setattr(
-            split_module, "split_module", lambda *args, tuple_return=None, **named: split(*args, **named)
-        )
-    torch.compiler.reset()
-
-
-def load(rig, *args, **settings):
-    passes = PassConfig(fuse_norm_quant=False, fuse_act_quant=False)
-    return rig.load(
-        *args,
-        compiled=True,
-        compilation_config=CompilationConfig(pass_config=passes, compile_sizes=[]),
-        **settings,
-    )
-
-
-def run(rig, model, x, residual):
-    """The output, and whether each layer's input came quantized."""
-    rig.gpu.launched.clear()
-    with set_current_vllm_config(rig.config), set_forward_context(None, rig.config), torch.inference_mode():
-        y, total = model(x, residual)
-    return y, total, [quantized for _, _, quantized in rig.gpu.launched]
+pytestmark = pytest.mark.usefixtures("compiler")
 
 
 def check(rig, model, checkpoint, m):
     x, residual = torch.randn(2, m, HIDDEN).bfloat16()
-    y, total, quantized = run(rig, model, x.clone(), residual.clone())
+    (y, total), quantized = rig.run(model, x.clone(), residual.clone())
     assert checkpoint.error(total.float() - residual, x) < 0.13 and checkpoint.error(y, total) < 0.13
     return quantized
 
 
 @pytest.mark.parametrize("form", ["channel", "static", "fp8-block"])
 def test_norms_and_silu_are_fused_and_one_graph_serves_every_m(rig, form):
-    model = load(rig, checkpoint := Checkpoint(form, bias=True))
+    model = rig.load(checkpoint := Checkpoint(form, bias=True), compiled=True)
     compiled = len(rig.gpu.compiled)
     for m in (40, 1, 700):
         assert check(rig, model, checkpoint, m) == [True] * 4
@@ -61,6 +32,120 @@ def test_norms_and_silu_are_fused_and_one_graph_serves_every_m(rig, form):
 def test_a_layer_with_a_16_bit_weight_gets_the_norms_output_unquantized(rig):
     rig.gpu.tune((2 * WIDTH, HIDDEN), (HIDDEN, WIDTH), few=90.0)
     budget = {"autotune_memory_budget": 2}
-    model = load(rig, checkpoint := Checkpoint(None), "autotune", additional_config=budget)
+    model = rig.load(checkpoint := Checkpoint(None), "autotune", compiled=True, additional_config=budget)
     assert check(rig, model, checkpoint, 40) == [False, True] * 2
     assert check(rig, model, checkpoint, 4) == []
+
+
+def test_without_cuda_graphs_no_m_needs_a_new_silu_kernel(rig, monkeypatch):
+    """Its row stride is compiled in, and one row has another than two have."""
+    kernels, rows = set(), producers.silu_mul_rows
+
+    def note_kernel(gate, *others):
+        kernels.add((gate.shape[-1], producers._rows(gate).stride(0)))
+        return rows(gate, *others)
+
+    monkeypatch.setattr(producers, "silu_mul_rows", note_kernel)
+    model = rig.load(checkpoint := Checkpoint("channel"), compiled=True)
+    check(rig, model, checkpoint, 40)  # vLLM's own first run
+    at_start = set(kernels)
+    check(rig, model, checkpoint, 1)
+    assert kernels == at_start
+
+
+@pytest.fixture
+def silu_kernel():
+    """vLLM's CUDA op, with its own signature."""
+
+    def silu_and_mul(result, input):
+        gate, up = input.chunk(2, -1)
+        result.copy_(functional.silu(gate) * up)
+
+    with torch.library._scoped_library("_C", "FRAGMENT") as library:
+        library.define("silu_and_mul(Tensor! result, Tensor input) -> ()")
+        library.impl("silu_and_mul", silu_and_mul, "CPU")
+        yield torch.ops._C.silu_and_mul
+
+
+def test_vllms_own_silu_kernel_is_fused(rig, silu_kernel):
+    model = rig.load(checkpoint := Checkpoint("fp8-block"), compiled=True)
+    model.act.op, model.act.forward_native = silu_kernel, model.act.forward_cuda
+    for m in (40, 1):
+        assert check(rig, model, checkpoint, m) == [True] * 4
+
+
+def fused_layers(rig, block, **parts):
+    """Which layers of `block(model, x, residual)` are fused. It must compute what it does uncompiled."""
+    model = rig.load(Checkpoint("channel"), compiled=True)
+    vars(model).update(parts, block=block)
+    inputs = torch.randn(2, 40, HIDDEN).bfloat16()
+    with torch.inference_mode():
+        expected = block(model, *inputs.clone())
+    outputs, quantized = rig.run(model, *(x.clone() for x in inputs))
+    for got, want in zip(outputs, expected, strict=True):
+        assert got.dtype == want.dtype and (got - want).float().norm() < 0.08 * want.float().norm()
+    return quantized
+
+
+def mlp(model, x):
+    return model.down_proj(model.act.forward_native(model.gate_up_proj(x)[0]))[0]
+
+
+def test_a_norm_that_a_router_reads_too_is_not_fused(rig):
+    def block(model, x, residual):
+        x, residual = model.norm.forward_native(x, residual)
+        return mlp(model, x), model.gate(x)[0], residual
+
+    assert fused_layers(rig, block) == [False, True]
+
+
+def test_a_product_with_a_second_reader_is_not_fused(rig):
+    def block(model, x, residual):
+        product = model.act.forward_native(model.gate_up_proj(model.norm.forward_native(x))[0])
+        return model.down_proj(product)[0], product
+
+    assert fused_layers(rig, block) == [True, False]
+
+
+@pytest.mark.parametrize(
+    "activate",
+    [
+        lambda gate, up: functional.gelu(gate) * up,
+        lambda gate, up: gate * torch.sigmoid(1.702 * gate) * up,
+        lambda gate, up: (gate.float() * torch.sigmoid(up.float())).bfloat16() * up,
+        lambda gate, up: functional.silu(gate) * up[:, :1],
+    ],
+    ids=["gelu", "quick-gelu", "anothers-sigmoid", "broadcast"],
+)
+def test_other_activations_are_not_taken_for_silu(rig, activate):
+    def block(model, x, residual):
+        halves = model.gate_up_proj(model.norm.forward_native(x))[0].chunk(2, -1)
+        return (model.down_proj(activate(*halves))[0],)
+
+    assert fused_layers(rig, block) == [True, False]
+
+
+def test_gemmas_fp32_gain_is_applied_with_its_offset_and_its_gelu_is_left(rig):
+    def block(model, x, residual):
+        x, residual = model.gemma_norm.forward_native(x, residual)
+        return model.down_proj(model.gelu.forward_native(model.gate_up_proj(x)[0]))[0], residual
+
+    with rig.default_config():
+        norm, gelu = GemmaRMSNorm(HIDDEN).bfloat16(), GeluAndMul("tanh")
+    norm.weight.data.uniform_(-0.5, 0.5)
+    assert fused_layers(rig, block, gemma_norm=norm, gelu=gelu) == [True, False]
+
+
+def test_a_norm_with_an_fp32_residual_is_not_fused(rig):
+    def block(model, x, residual):
+        x, residual = model.norm.forward_native(x, residual.float())
+        return mlp(model, x), residual
+
+    assert fused_layers(rig, block) == [False, True]
+
+
+def test_a_norm_over_part_of_each_row_is_not_fused(rig):
+    def block(model, x, residual):
+        return (mlp(model, ir.ops.rms_norm(x, model.norm.weight.data, 1e-6, HIDDEN // 2)),)
+
+    assert fused_layers(rig, block) == [False, True]

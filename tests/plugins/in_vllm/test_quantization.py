@@ -1,11 +1,16 @@
 """`--quantization autotune`."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 from vllm import envs
+from vllm.model_executor.layers.linear import RowParallelLinear
 from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
+from vllm.utils.torch_utils import set_default_torch_dtype
 
 from autotune import InputError
+from autotune.engines.plugins.vllm import compat
 from plugins.checkpoints import HIDDEN, WIDTH, Checkpoint
 
 GATE_UP, DOWN = (2 * WIDTH, HIDDEN), (HIDDEN, WIDTH)
@@ -75,6 +80,27 @@ def test_reloading_renews_both_copies_in_place(rig):
     rig.reload(model, new := Checkpoint(None, seed=1))
     assert [len(fp8_layers_at(rig, model, new, m)) for m in (4, 100)] == [0, 2]
     assert addresses == {name: parameter.data_ptr() for name, parameter in model.named_parameters()}
+
+
+@pytest.mark.parametrize("flag", ["is_bmm", "_use_min_latency_gemm"])
+def test_a_weight_that_the_model_multiplies_by_itself_stays_in_16_bits(rig, monkeypatch, flag):
+    """DeepSeek's layers hand such a weight to kernels of their own, which know nothing of our scales."""
+    monkeypatch.setattr(RowParallelLinear, flag, True, raising=False)
+    rig.gpu.tune(GATE_UP, DOWN)
+    model = load(rig, checkpoint := Checkpoint(None))
+    assert torch.equal(model.down_proj.weight, checkpoint.tensors["down_proj.weight"])
+    assert "1 because the model multiplies by the weight itself" in rig.lines[0]
+    rig.reload(model, new := Checkpoint(None, seed=1))
+    assert fp8_layers_at(rig, model, new, 4) == [GATE_UP]
+
+
+def test_deepseeks_joined_projection_is_known_to_read_its_own_weight(rig, monkeypatch):
+    from vllm.model_executor.models import deepseek_v2
+
+    monkeypatch.setattr(deepseek_v2, "current_platform", Mock())  # any question about it gets a yes
+    with rig.default_config(), torch.device("meta"), set_default_torch_dtype(torch.bfloat16):
+        v3, other = (deepseek_v2.DeepSeekV2FusedQkvAProjLinear(k, [1536, 576]) for k in (7168, 5120))
+    assert compat.reads_weight_itself(v3) and not compat.reads_weight_itself(other)
 
 
 def test_random_weights_load(rig):

@@ -3,6 +3,7 @@
 They differ in ways that need no branch:
 
 - From 0.35 `replace_parameter` may overwrite the old parameter's memory, so we read no alias afterwards.
+- Only 0.26 has layers with an `unprepared_kernel`.
 - From 0.35 kernels are chosen with more arguments. `stock_kernel` asks `init_fp8_linear_kernel`, whose own
   arguments are the same in every release.
 """
@@ -57,6 +58,8 @@ __all__ = [
 SCALED_KERNELS: list[type] = kernels._POSSIBLE_FP8_KERNELS[PlatformEnum.CUDA]
 BLOCK_KERNELS: list[type] = kernels._POSSIBLE_FP8_BLOCK_KERNELS[PlatformEnum.CUDA]
 
+READS_WEIGHT = "the model multiplies by the weight itself"
+
 # Every getter in it goes into the key of vLLM's compile cache.
 COMPILE_FACTORS: dict[str, Any] = envs.environment_variables
 
@@ -93,3 +96,13 @@ def applied_bias(layer: Any) -> torch.Tensor | None:
     """The bias that the layer hands to its kernel."""
     added_elsewhere = isinstance(layer, RowParallelLinear) and layer.tp_rank > 0
     return None if added_elsewhere or getattr(layer, "skip_bias_add", False) else getattr(layer, "bias", None)
+
+
+def reads_weight_itself(layer: Any) -> bool:
+    """Whether the model bypasses the layer's method. DeepSeek's do, and say so once the layer is built."""
+    return any(getattr(layer, flag, False) for flag in ("is_bmm", "_use_min_latency_gemm"))
+
+
+def unprepared_kernel(layer: Any) -> Any:
+    """The kernel, if any, that vLLM never shows the loaded weights: in 0.26, that of ModelOpt's blocks."""
+    return getattr(getattr(layer, "quant_method", None), "w8a8_block_fp8_linear", None)

@@ -28,7 +28,11 @@ def install() -> None:
     @wraps(load_model)
     def load_model_and_compile(self: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> Any:
         with loading.loading(vllm_config):
-            return load_model(self, vllm_config, *args, **kwargs)
+            model = load_model(self, vllm_config, *args, **kwargs)
+            for layer in model.modules():
+                if isinstance(kernel := compat.unprepared_kernel(layer), AutotuneFp8BlockKernel):
+                    kernel.process_weights_after_loading(layer)
+            return model
 
     @wraps(configure)
     def configure_with_fusion(self: Any, *args: Any, **kwargs: Any) -> None:

@@ -121,8 +121,8 @@ class _Kernel:
 
     def _why_hand_back(self, layer: nn.Module) -> str | None:
         """What only the loaded layer shows."""
-        if getattr(layer, "is_bmm", False):
-            return "the model multiplies by the weight itself"
+        if compat.reads_weight_itself(layer):
+            return compat.READS_WEIGHT
         if getattr(layer, "input_scale_ub", None) is not None:
             return "the input's scale has an upper bound"
         return None if self._fits(layer) else "the weight or its scales are laid out in an unknown way"

@@ -33,6 +33,10 @@ class Load(Startup):
         self.second_copies: set[str] | None = None
         """Those of them that keep their 16-bit weight too. It is decided once all of them are known."""
 
+    def _fused_inputs(self, fallback: bool) -> tuple[str, ...]:
+        """A single row has a SiLU kernel of its own, and vLLM starts up with one only to capture a graph."""
+        return (*super()._fused_inputs(fallback), *(["silu_mul"] if self.mode == "eager" else []))
+
 
 _loads: list[Load] = []
 _traced = hashlib.sha256()

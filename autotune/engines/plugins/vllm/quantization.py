@@ -128,6 +128,10 @@ class AutotuneLinearMethod(compat.LinearMethodBase):  # type: ignore[misc]
         if matrix.dtype not in DTYPES:
             return
         if (load := current_load()) is not None:
+            if compat.reads_weight_itself(layer):
+                layer.quant_method = compat.UnquantizedLinearMethod()
+                load.decline(None, compat.READS_WEIGHT)
+                return
             if load.second_copies is None:
                 load.second_copies = second_copies(load.plans, memory_budget(load.vllm_config))
                 note_for_compile_cache(sorted(load.second_copies))
