@@ -91,6 +91,32 @@ def mlp(model, x):
     return model.down_proj(model.act.forward_native(model.gate_up_proj(x)[0]))[0]
 
 
+@pytest.mark.parametrize("read_early", [False, True])
+def test_a_batch_that_is_flattened_for_each_layer_is_fused(rig, monkeypatch, read_early):
+    """As in transformers' code, which also adds the residual outside the norm."""
+
+    def block(model, x, residual):
+        total = x[None] + residual[None]
+        gain = total.abs().mean((0, 1)) if read_early else model.norm.weight.data
+        joined = model.gate_up_proj(ir.ops.rms_norm(total, gain, 1e-6).view(-1, HIDDEN))[0]
+        [product] = model.act.forward_native(joined[None]).split(WIDTH, -1)
+        return model.down_proj(product.view(-1, WIDTH))[0], total
+
+    norm, added = producers._rms_norm, []
+    monkeypatch.setattr(
+        producers, "_rms_norm", lambda *args: added.append(args[3] is not None) or norm(*args)
+    )
+    assert fused_layers(rig, block) == [True, True] and added == [not read_early]
+
+
+def test_a_norm_of_each_head_is_not_fused(rig):
+    def block(model, x, residual):
+        heads = ir.ops.rms_norm(x.view(-1, 2, HIDDEN // 2), model.norm.weight.data[: HIDDEN // 2], 1e-6)
+        return (mlp(model, heads.view(-1, HIDDEN)),)
+
+    assert fused_layers(rig, block) == [False, True]
+
+
 def test_a_norm_that_a_router_reads_too_is_not_fused(rig):
     def block(model, x, residual):
         x, residual = model.norm.forward_native(x, residual)

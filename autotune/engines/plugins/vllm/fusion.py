@@ -48,15 +48,17 @@ def _fuse_norm(graph: fx.Graph, layer: Node) -> bool:
     scale = operands[2]
     if scale is not None and scale > norm and not _move_before(scale, norm):
         return False
-    op = ops.add_rms_norm_quantize if adds else ops.rms_norm_quantize
+    sums = [user for user in norm.users if user.args[1] == 1] if adds else []
+    if not adds and (added := _residual_sum(norm, given["x"])) is not None:
+        inputs, sums = list(added.args), [added]
+    op = ops.add_rms_norm_quantize if len(inputs) == 2 else ops.rms_norm_quantize
     recipe = parse_handle(handle).problem.recipe
     with graph.inserting_before(norm):
-        arguments = given["x"], given["weight"], given["epsilon"], *inputs[1:], recipe, scale
+        arguments = inputs[0], given["weight"], given["epsilon"], *inputs[1:], recipe, scale
         outputs = _call(graph, op.default, *arguments)
         values, scales, *total = (_call(graph, operator.getitem, outputs, i) for i in range(1 + len(inputs)))
-    for user in list(norm.users):
-        if adds and user.args[1] == 1:
-            user.replace_all_uses_with(total[0])
+    for replaced in sums:
+        replaced.replace_all_uses_with(total[0])
     _replace(graph, layer, ops.quantized_linear.default, values, scales, handle, *operands)
     return True
 
@@ -109,13 +111,28 @@ def _custom_op_halves(graph: fx.Graph, product: Node) -> tuple[Node, Node] | Non
 
 
 def _only_for(layer: Node, x: Node) -> Node | None:
-    """The node that computes `x`, if nothing but the layer reads it. It looks through no-op views."""
-    reader = layer
-    while list(x.users) == [reader]:
-        if not any(_is(x, view) for view in _VIEWS) or not _alike(x, x.args[0]):
-            return x
-        reader, x = x, x.args[0]  # type: ignore[assignment]
+    """The node that computes the rows of `x`, if nothing but the layer reads them.
+
+    A model that vLLM runs from transformers' code has `[1, M, K]` tensors, flattened for each layer.
+    """
+    reader, source = layer, x
+    while list(source.users) == [reader]:
+        part_of = _operand(source, "getitem")
+        if _is(part_of, "aten.split.Tensor") and len(part_of.users) == 1 and _alike(source, part_of.args[0]):
+            reader, source = part_of, part_of.args[0]  # one rank's share, of one rank
+        elif any(_is(source, view) for view in _VIEWS) and _same_width(source, source.args[0]):
+            reader, source = source, source.args[0]  # type: ignore[assignment]
+        else:
+            return source if _value(x).dim() == 2 or _alike(x, source) else None
     return None
+
+
+def _residual_sum(norm: Node, x: Any) -> Node | None:
+    """The add that computes a norm's input, if its other readers can wait for the norm."""
+    if not _is(x, "aten.add.Tensor") or x.kwargs or not all(isinstance(term, Node) for term in x.args):
+        return None
+    is_plain = all(isinstance(_value(term), torch.Tensor) for term in x.args) and _alike(x, *x.args)
+    return x if is_plain and all(user >= norm for user in x.users) else None
 
 
 def _move_before(node: Node, anchor: Node) -> bool:
@@ -154,6 +171,10 @@ def _alike(first: Any, *others: Any) -> bool:
     return len(kinds) == 1
 
 
+def _same_width(first: Any, second: Any) -> bool:
+    return str(_value(first).shape[-1:]) == str(_value(second).shape[-1:])
+
+
 def _call(graph: fx.Graph, op: Any, *arguments: Any) -> Node:
     node = graph.call_function(op, arguments)
     node.meta["val"] = op(*fx.map_arg(arguments, _value))
@@ -163,5 +184,8 @@ def _call(graph: fx.Graph, op: Any, *arguments: Any) -> Node:
 def _replace(graph: fx.Graph, layer: Node, op: Any, *arguments: Any) -> None:
     """What the layer no longer reads is left for vLLM's dead-code pass."""
     with graph.inserting_before(layer):
-        layer.replace_all_uses_with(_call(graph, op, *arguments))
+        output = _call(graph, op, *arguments)
+        if not _alike(output, layer):
+            output = _call(graph, aten.reshape.default, output, [-1, _value(layer).shape[-1]])
+    layer.replace_all_uses_with(output)
     graph.erase_node(layer)
