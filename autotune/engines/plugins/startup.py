@@ -90,6 +90,10 @@ class Startup:
         """A later call with the same key replaces this one."""
         self._served[key] = layer
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._served and not self._tallies
+
     def finish(self) -> str:
         """Compiles every kernel that the served layers can run, and returns the line to log."""
         started = time.monotonic()

@@ -44,6 +44,10 @@ def wrap(function: Callable[..., Any], hook: Callable[..., Any]) -> None:
     HookRegistry.register(f"{function.__module__}.{function.__qualname__}", hook, HookType.AROUND)
 
 
+def is_draft(load_arguments: dict[str, Any]) -> bool:
+    return bool(load_arguments["is_draft_worker"])
+
+
 def captures_graphs() -> bool:
     return not cuda_graph_fully_disabled()
 

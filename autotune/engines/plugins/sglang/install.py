@@ -38,16 +38,19 @@ def install() -> None:
 def _load(load: Callable[..., Any], *, device: str, gpu_id: int, **arguments: Any) -> Any:
     loaded = load(device=device, gpu_id=gpu_id, **arguments)
     # On any other kind of device every layer is declined, as on a CPU.
-    _take_layers(loaded.model, torch.device("cuda", gpu_id) if device == "cuda" else torch.device("cpu"))
+    place = torch.device("cuda", gpu_id) if device == "cuda" else torch.device("cpu")
+    _take_layers(loaded.model, place, draft=compat.is_draft(arguments))
     return loaded
 
 
-def _take_layers(model: nn.Module, device: torch.device) -> None:
+def _take_layers(model: nn.Module, device: torch.device, *, draft: bool) -> None:
     mode = "graph" if compat.captures_graphs() else "eager"
     # Which layers are handed FP8 input is up to each model's code, so all are prepared for it.
     startup = Startup(device, mode, fuses=True, obstacle=compat.obstacle())
     for layer in filter(compat.is_fp8_linear, model.modules()):
         _offer(layer, startup)
+    if draft and startup.is_empty:
+        return  # that nothing has changed would seem to be said of the server
     _wait_for_weights()
     SGLANG.logger.info("%s", startup.finish())
 

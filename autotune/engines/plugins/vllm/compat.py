@@ -92,6 +92,10 @@ def obstacle(vllm_config: Any) -> str | None:
     return None
 
 
+def is_draft(model_config: Any) -> bool:
+    return bool(model_config.runner_type == "draft")
+
+
 def applied_bias(layer: Any) -> torch.Tensor | None:
     """The bias that the layer hands to its kernel."""
     added_elsewhere = isinstance(layer, RowParallelLinear) and layer.tp_rank > 0

@@ -26,9 +26,12 @@ def install() -> None:
     load_model, configure = compat.BaseModelLoader.load_model, compat.PostGradPassManager.configure
 
     @wraps(load_model)
-    def load_model_and_compile(self: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> Any:
-        with loading.loading(vllm_config):
-            model = load_model(self, vllm_config, *args, **kwargs)
+    def load_model_and_compile(
+        self: Any, vllm_config: Any, model_config: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        draft = compat.is_draft(model_config)
+        with loading.loading(vllm_config, draft=draft):
+            model = load_model(self, vllm_config, model_config, *args, **kwargs)
             for layer in model.modules():
                 if isinstance(kernel := compat.unprepared_kernel(layer), AutotuneFp8BlockKernel):
                     kernel.process_weights_after_loading(layer)

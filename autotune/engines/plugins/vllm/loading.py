@@ -55,14 +55,16 @@ def report_unfollowed_load() -> None:
 
 
 @contextmanager
-def loading(vllm_config: Any) -> Iterator[None]:
+def loading(vllm_config: Any, *, draft: bool) -> Iterator[Load]:
+    """A draft with no FP8 layer logs nothing: that nothing has changed would seem to be said of the server."""
     _loads.append(load := Load(vllm_config))
     try:
-        yield
+        yield load
         line = load.finish()
     finally:
         _loads.pop()
-    VLLM.logger.info("%s", line)
+    if not (draft and load.is_empty):
+        VLLM.logger.info("%s", line)
 
 
 def note_for_compile_cache(*facts: object) -> None:
