@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from autotune._errors import InputError
@@ -47,7 +47,7 @@ def format_line(tallies: Mapping[Tally, int], seconds: float) -> str:
     outcomes: Counter[str] = Counter()
     reasons: Counter[str] = Counter()
     built: dict[str, Counter[str]] = defaultdict(Counter)
-    untuned: dict[str, dict[str, None]] = defaultdict(dict)
+    untuned: dict[tuple[str, bool], dict[str, None]] = defaultdict(dict)
     for (problem, outcome, reason), count in tallies.items():
         outcomes[outcome] += count
         if reason:
@@ -56,7 +56,7 @@ def format_line(tallies: Mapping[Tally, int], seconds: float) -> str:
             size = f"{problem.n}x{problem.k}"
             built[_STATIC if problem.static else problem.recipe][size] += count
             if outcome != "tuned":
-                untuned[f"--recipe {problem.recipe}{' --static' if problem.static else ''}"][size] = None
+                untuned[problem.recipe, problem.static][size] = None
     counts = ", ".join(f"{outcomes[name]} {name}" for name in ("tuned", "shipped", "default", "declined"))
     why = "; ".join(f"{count} because {reason}" for reason, count in reasons.items())
     parts = [f"{_START} {outcomes.total()} linear layers: {counts}{f' ({why})' if why else ''}."]
@@ -69,9 +69,13 @@ def format_line(tallies: Mapping[Tally, int], seconds: float) -> str:
         )
         parts.append(f"Shapes built: [{'; '.join(groups)}].")
     if untuned:
-        commands = (f"autotune run {flags} --shapes {','.join(sizes)}" for flags, sizes in untuned.items())
+        commands = (_command(*numerics, sizes) for numerics, sizes in untuned.items())
         parts.append(f"To tune the rest: {' && '.join(commands)}")
     return " ".join(parts)
+
+
+def _command(recipe: str, static: bool, sizes: Iterable[str]) -> str:
+    return f"autotune run --recipe {recipe}{' --static' if static else ''} --shapes {','.join(sizes)}"
 
 
 def has_line(text: str) -> bool:
@@ -100,8 +104,9 @@ def read_lines(text: str, source: str) -> Workload:
     merged = {numerics: merge(lines) for numerics, lines in found.items()}
     chosen = max(merged, key=lambda numerics: sum(shape.count for shape in merged[numerics]))
     notes += [
-        f"The {_STATIC if static else recipe} layers are left out; the log gives the command that tunes them."
-        for recipe, static in merged
+        f"The {_STATIC if static else recipe} layers are left out, as a run has one recipe. To tune them: "
+        + _command(recipe, static, (f"{shape.n}x{shape.k}" for shape in shapes))
+        for (recipe, static), shapes in merged.items()
         if (recipe, static) != chosen
     ]
     return Workload(merged[chosen], *chosen, notes=tuple(notes))

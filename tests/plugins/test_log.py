@@ -106,6 +106,12 @@ def test_of_several_recipes_the_one_with_most_layers_is_read():
     assert note.startswith("The static tensorwise layers are left out")
 
 
+def test_a_rowwise_head_among_blockwise_layers_gets_a_command_of_its_own():
+    sizes, workload = read(logged(tallies(LLAMA, "blockwise") | tallies({(128256, 4096): 1})))
+    [note] = workload.notes
+    assert sizes == LLAMA and note.endswith("autotune run --recipe rowwise --shapes 128256x4096")
+
+
 DAMAGE = {
     "cut": lambda line: line[: line.index("14336") + 3] + "\n",
     "cut-after-a-layer": lambda line: line[: line.index(", 28672")] + "\n",
