@@ -10,6 +10,7 @@ from typing import NamedTuple
 from autotune._resolve.sources import is_set
 
 SWITCH = "AUTOTUNE_PLUGIN"
+HEAD_SWITCH = "AUTOTUNE_FP8_HEAD"
 
 
 class Engine(NamedTuple):

@@ -44,6 +44,7 @@ class ServedLayer(NamedTuple):
     problem: Problem
     operands: Callable[[], Operands]
     hand_back: Callable[[], None] | None
+    takes_fused_input: bool = True
 
 
 class Startup:
@@ -112,7 +113,8 @@ class Startup:
     def _warm_up(self, layers: list[ServedLayer], fallback: bool) -> None:
         problem = layers[0].problem
         try:
-            inputs = ("plain", *self._fused_inputs(fallback)) if self._fuses else ("plain",)
+            fused = self._fuses and any(layer.takes_fused_input for layer in layers)
+            inputs = ("plain", *self._fused_inputs(fallback)) if fused else ("plain",)
             warm_up(self.handle(problem), *layers[0].operands(), inputs=inputs)
         except Exception as error:  # Triton's compiler raises errors of many kinds
             for layer in layers:

@@ -1,6 +1,7 @@
 """Loads a small checkpoint with SGLang's own plug-in and model loaders, layers and quantization methods."""
 
 import json
+import os
 import tomllib
 from contextlib import ExitStack
 from pathlib import Path
@@ -111,7 +112,9 @@ def start_sglang(patch, folder):
     patch.setenv("GLOO_SOCKET_IFNAME", "lo")
     _register_entry_point(patch, folder)
     with without_cuda():
-        plugins.load_plugins()
+        # Hooks are applied once. The head's do nothing unless a test sets the variable for its own load.
+        with mock.patch.dict(os.environ, AUTOTUNE_FP8_HEAD="1"):
+            plugins.load_plugins()
         publish(ServerArgs(model_path="dummy", device="cpu"), role="test", ranks=SpawnRanks(world_rank=0))
         parallel_state.init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
         parallel_state.initialize_model_parallel(backend="gloo")
@@ -178,25 +181,27 @@ class Rig:
         decode = PhaseConfig(Backend.FULL if on else Backend.DISABLED)
         self.set("graph", cuda_graph_config=CudaGraphConfig(decode=decode, prefill=PhaseConfig()))
 
-    def save(self, checkpoint):
-        (folder := self._folder / "model").mkdir(exist_ok=True)
-        config = checkpoint.config | {"architectures": ["TinyForCausalLM"]}
+    def save(self, checkpoint, name="model"):
+        """SGLang remembers the config that it read from a folder, so another config needs another name."""
+        (folder := self._folder / name).mkdir(exist_ok=True)
+        config = {"architectures": ["TinyForCausalLM"]} | checkpoint.config
         (folder / "config.json").write_text(json.dumps(config))
         save_file(checkpoint.tensors, folder / "model.safetensors")
         return str(folder)
 
-    def load(self, checkpoint, quantization=None, load_format="safetensors"):
+    def load(self, checkpoint, quantization=None, load_format="safetensors", draft=False):
         """As SGLang's model runner does."""
         dtype = str(checkpoint.dtype).removeprefix("torch.")
         with without_cuda():
-            self._config = ModelConfig(self.save(checkpoint), quantization=quantization, dtype=dtype)
+            folder = self.save(checkpoint, "draft" if draft else "model")
+            self._config = ModelConfig(folder, quantization=quantization, dtype=dtype)
             return load_model_utils.load_model_with_memory_saver(
                 model_config=self._config,
                 load_config=LoadConfig(load_format),
                 device=DEVICE,
                 gpu_id=0,
                 memory_saver_adapter=TorchMemorySaverAdapter.create(enable=False),
-                is_draft_worker=False,
+                is_draft_worker=draft,
             ).model
 
     def updater(self, model):

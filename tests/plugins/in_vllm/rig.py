@@ -194,7 +194,15 @@ class Rig:
             model.load_weights(checkpoint.tensors.items())
             finalize_layerwise_reload(model, self.config.model_config)
 
-    def load(self, checkpoint, quantization=None, load_format="safetensors", compiled=False, **settings):
+    def load(
+        self,
+        checkpoint,
+        quantization=None,
+        load_format="safetensors",
+        compiled=False,
+        runner="auto",
+        **settings,
+    ):
         self.folder.mkdir(exist_ok=True)
         folder = self.folder
         config = {
@@ -207,7 +215,11 @@ class Rig:
         save_file(checkpoint.tensors, folder / "model.safetensors")
         self._monkeypatch.setattr(loading, "_traced", hashlib.sha256())  # as in a new process
         model = ModelConfig(
-            str(folder), skip_tokenizer_init=True, quantization=quantization, dtype=checkpoint.dtype
+            str(folder),
+            skip_tokenizer_init=True,
+            quantization=quantization,
+            dtype=checkpoint.dtype,
+            runner=runner,
         )
         self.config = VllmConfig(
             model, device_config=DeviceConfig("cpu"), load_config=LoadConfig(load_format), **settings

@@ -7,18 +7,23 @@ from typing import Any
 
 from sglang.srt.batch_invariant_ops import is_batch_invariant_mode_enabled
 from sglang.srt.layers.linear import LinearBase, RowParallelLinear
+from sglang.srt.layers.logits_processor import LogitsProcessor, should_apply_lm_head_quant_method
 from sglang.srt.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsLinearMethod
 from sglang.srt.layers.quantization.compressed_tensors.schemes import CompressedTensorsW8A8Fp8
 from sglang.srt.layers.quantization.fp8 import Fp8LinearMethod
+from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 from sglang.srt.model_executor.cuda_graph_config import cuda_graph_fully_disabled
 from sglang.srt.model_executor.model_runner_components.load_model_utils import load_model_with_memory_saver
+from sglang.srt.model_executor.model_runner_components.startup_weight_load import StartupWeightLoadManager
 from sglang.srt.model_executor.model_runner_components.weight_updater import WeightUpdater
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
-from sglang.srt.runtime_context import get_exec
+from sglang.srt.runtime_context import get_exec, get_lora, get_parallel
 from torch import Tensor, nn
 
 from autotune_kernels.problem import GROUP
 from autotune_kernels.reference import FP8
+
+__all__ = ["LogitsProcessor", "ParallelLMHead", "VocabParallelEmbedding"]
 
 # Every load format goes through this function. It returns before the KV cache is sized, and outside the
 # memory that a sleeping server gives up.
@@ -34,6 +39,13 @@ UPDATES = (
     WeightUpdater.load_weights_from_distributed,
     WeightUpdater.end_weight_update,
 )
+
+# SGLang can capture its graphs on dummy weights. This then loads the real ones.
+LATE_LOAD = StartupWeightLoadManager.finalize
+
+COMPUTE_HEAD = LogitsProcessor._compute_lm_head
+# A model that overrides one of these may never reach it.
+LOGITS_METHODS = "_get_logits", "_compute_lm_head"
 
 NO_RECIPE = "the quantization scheme matches no recipe"
 CHANGED_LAYOUT = "one of the engine's kernels has repacked or requantized the weight"
@@ -115,6 +127,33 @@ def applied_bias(layer: Any) -> Tensor | None:
     group = layer.tp_group if isinstance(layer, RowParallelLinear) else None
     added_elsewhere = group is not None and group.rank_in_group > 0
     return None if added_elsewhere or getattr(layer, "skip_bias_add", False) else getattr(layer, "bias", None)
+
+
+def computes_logits() -> bool:
+    """Only the last stage of a pipeline does."""
+    return bool(get_parallel().pp_rank == get_parallel().pp_size - 1)
+
+
+def is_unquantized(head: Any) -> bool:
+    return hasattr(head, "weight") and not should_apply_lm_head_quant_method(head, head.quant_method)
+
+
+def sets_head_type(processor: Any) -> bool:
+    """Whether the head is to compute in FP32, or exactly as a trainer does."""
+    fp32 = processor.use_fp32_lm_head or processor.use_fp32_lm_head_output
+    return bool(fp32) or processor.rl_on_policy_target is not None
+
+
+def may_adapt_head() -> bool:
+    """With no list of modules, SGLang takes them from the adapters, which it reads after the model."""
+    lora = get_lora()
+    listed = lora.lora_target_modules
+    return bool(lora.enable_lora) and (not listed or not {"all", "lm_head"}.isdisjoint(listed))
+
+
+def is_adapted(head: Any) -> bool:
+    """LoRA's wrapper shares the head's weight, and multiplies by it itself."""
+    return hasattr(head, "set_lora")
 
 
 def _scheme(layer: nn.Module) -> Any:

@@ -15,8 +15,10 @@ import torch
 from torch import Tensor, nn
 
 from autotune._errors import InputError
-from autotune.engines.plugins.entry import SGLANG
-from autotune.engines.plugins.sglang import compat
+from autotune._resolve.sources import is_set
+from autotune.engines.plugins.entry import HEAD_SWITCH, SGLANG
+from autotune.engines.plugins.head import refresh as refresh_heads
+from autotune.engines.plugins.sglang import compat, head
 from autotune.engines.plugins.sglang.kernel import Kernel, problem_of
 from autotune.engines.plugins.startup import ServedLayer, Startup
 from autotune_kernels.problem import GROUP
@@ -27,6 +29,8 @@ _KERNEL = "autotune_kernel"
 
 @cache
 def install() -> None:
+    if is_set(HEAD_SWITCH):
+        head.hook()
     compat.wrap(compat.LOAD, _load)
     compat.wrap(compat.APPLY_INTO, _apply_into)
     for method in compat.APPLY:
@@ -49,8 +53,11 @@ def _take_layers(model: nn.Module, device: torch.device, *, draft: bool) -> None
     startup = Startup(device, mode, fuses=True, obstacle=compat.obstacle())
     for layer in filter(compat.is_fp8_linear, model.modules()):
         _offer(layer, startup)
+    # Once a draft has loaded, SGLang often drops its head for the main model's.
+    if is_set(HEAD_SWITCH) and not draft:
+        head.take_heads(model, startup)
     if draft and startup.is_empty:
-        return  # that nothing has changed would seem to be said of the server
+        return  # its line would seem to speak of the whole server
     _wait_for_weights()
     SGLANG.logger.info("%s", startup.finish())
 
@@ -106,6 +113,7 @@ def _update(update: Callable[..., Any], updater: Any, *args: Any, **kwargs: Any)
         for layer in updater.get_model().modules():
             if (kernel := getattr(layer, _KERNEL, None)) is not None:
                 kernel.refresh(layer)
+        refresh_heads()
         _wait_for_weights()
 
 

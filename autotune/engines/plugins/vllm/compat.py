@@ -17,6 +17,7 @@ from vllm import envs
 from vllm.compilation.passes.inductor_pass import InductorPass
 from vllm.compilation.passes.pass_manager import PostGradPassManager
 from vllm.config import CompilationMode, CUDAGraphMode, set_current_vllm_config
+from vllm.distributed import get_pp_group
 from vllm.model_executor.kernels import linear as kernels
 from vllm.model_executor.kernels.linear.scaled_mm.BlockScaledMMLinearKernel import (
     Fp8BlockScaledMMLinearKernel,
@@ -29,8 +30,14 @@ from vllm.model_executor.layers.linear import (
     UnquantizedLinearMethod,
     register_weight_loader_v2_supported_method,
 )
+from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    UnquantizedEmbeddingMethod,
+    VocabParallelEmbedding,
+)
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.model_executor.model_loader.reload.layerwise import initialize_online_processing
 from vllm.model_executor.parameter import ModelWeightParameter
@@ -44,10 +51,13 @@ __all__ = [
     "InductorPass",
     "LinearBase",
     "LinearMethodBase",
+    "LogitsProcessor",
     "ModelWeightParameter",
+    "ParallelLMHead",
     "PostGradPassManager",
     "QuantizationConfig",
     "UnquantizedLinearMethod",
+    "VocabParallelEmbedding",
     "initialize_online_processing",
     "register_quantization_config",
     "register_weight_loader_v2_supported_method",
@@ -62,6 +72,20 @@ READS_WEIGHT = "the model multiplies by the weight itself"
 
 # Every getter in it goes into the key of vLLM's compile cache.
 COMPILE_FACTORS: dict[str, Any] = envs.environment_variables
+
+# The logits processor's method that multiplies by the head. LoRA calls it too, and then adds its own part.
+APPLY_HEAD = "_apply_head"
+# A model that overrides one of these may never reach it.
+LOGITS_METHODS = "forward", "_get_logits", APPLY_HEAD
+
+# The worker's methods that write to weights, and whether all of them can be read when it returns. Waking may
+# bring back only the KV cache.
+WEIGHT_CHANGES = {
+    "reload_weights": True,
+    "update_weights": False,
+    "finish_weight_update": True,
+    "wake_up": False,
+}
 
 
 def stock_kernel(layer_config: Any, vllm_config: Any) -> Any:
@@ -110,3 +134,29 @@ def reads_weight_itself(layer: Any) -> bool:
 def unprepared_kernel(layer: Any) -> Any:
     """The kernel, if any, that vLLM never shows the loaded weights: in 0.26, that of ModelOpt's blocks."""
     return getattr(getattr(layer, "quant_method", None), "w8a8_block_fp8_linear", None)
+
+
+def worker_class() -> Any:
+    """Imported late, since it takes seconds in a process that has no worker."""
+    from vllm.v1.worker.gpu_worker import Worker
+
+    return Worker
+
+
+def computes_logits() -> bool:
+    """Only the last stage of a pipeline does."""
+    return bool(get_pp_group().is_last_rank)
+
+
+def computes_in(processor: Any, dtype: torch.dtype) -> bool:
+    return processor.head_dtype in (None, dtype)
+
+
+def is_unquantized(head: Any) -> bool:
+    """A quantization config that leaves the head out may give it the linear layers' method."""
+    return type(head.quant_method) in (UnquantizedEmbeddingMethod, UnquantizedLinearMethod)
+
+
+def has_fp8_kernel(layer: Any) -> bool:
+    parts = vars(getattr(layer, "scheme", None) or layer.quant_method).values()
+    return any(isinstance(part, FP8ScaledMMLinearKernel | Fp8BlockScaledMMLinearKernel) for part in parts)

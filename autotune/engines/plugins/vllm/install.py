@@ -7,8 +7,9 @@ from typing import Any
 
 from torch import fx
 
-from autotune.engines.plugins.entry import SWITCH, VLLM
-from autotune.engines.plugins.vllm import compat, loading, quantization
+from autotune._resolve.sources import is_set
+from autotune.engines.plugins.entry import HEAD_SWITCH, SWITCH, VLLM
+from autotune.engines.plugins.vllm import compat, head, loading, quantization
 from autotune.engines.plugins.vllm.fusion import fuse_producers
 from autotune.engines.plugins.vllm.kernels import AutotuneFp8BlockKernel, AutotuneFp8Kernel
 
@@ -30,11 +31,14 @@ def install() -> None:
         self: Any, vllm_config: Any, model_config: Any, *args: Any, **kwargs: Any
     ) -> Any:
         draft = compat.is_draft(model_config)
-        with loading.loading(vllm_config, draft=draft):
+        with loading.loading(vllm_config, draft=draft) as load:
             model = load_model(self, vllm_config, model_config, *args, **kwargs)
             for layer in model.modules():
                 if isinstance(kernel := compat.unprepared_kernel(layer), AutotuneFp8BlockKernel):
                     kernel.process_weights_after_loading(layer)
+            # Once a draft has loaded, vLLM often drops its head for the main model's.
+            if is_set(HEAD_SWITCH) and not draft:
+                head.take_heads(model, load)
             return model
 
     @wraps(configure)

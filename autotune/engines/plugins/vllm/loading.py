@@ -56,7 +56,7 @@ def report_unfollowed_load() -> None:
 
 @contextmanager
 def loading(vllm_config: Any, *, draft: bool) -> Iterator[Load]:
-    """A draft with no FP8 layer logs nothing: that nothing has changed would seem to be said of the server."""
+    """A draft with no FP8 layer logs nothing, since its line would seem to speak of the whole server."""
     _loads.append(load := Load(vllm_config))
     try:
         yield load
@@ -84,5 +84,6 @@ def compile_cache_key() -> str:
 def source_hash() -> str:
     """Of the code that is traced, and the code that rewrites the graph."""
     package = Path(autotune.__file__).parent
-    files = sorted([*Path(__file__).parent.glob("*.py"), *(package / "runtime").glob("*.py")])
+    here = Path(__file__).parent
+    files = sorted([*here.glob("*.py"), here.parent / "head.py", *(package / "runtime").glob("*.py")])
     return hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).hexdigest()
