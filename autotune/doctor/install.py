@@ -13,7 +13,14 @@ from autotune._resolve.records import installed_triton
 from autotune._resolve.sources import is_set
 from autotune.doctor.findings import Finding
 
-_KNOWN = ("AUTOTUNE_DB", "AUTOTUNE_TABLE", "AUTOTUNE_DISABLE", "AUTOTUNE_STRICT", "AUTOTUNE_PLUGIN")
+_KNOWN = (
+    "AUTOTUNE_DB",
+    "AUTOTUNE_TABLE",
+    "AUTOTUNE_DISABLE",
+    "AUTOTUNE_STRICT",
+    "AUTOTUNE_PLUGIN",
+    "AUTOTUNE_FP8_HEAD",
+)
 
 
 def versions() -> dict[str, str | None]:
@@ -60,7 +67,10 @@ def check_settings() -> Iterator[Finding]:
             yield Finding("settings", "ok", f"{name} is off")
         elif name == "AUTOTUNE_DISABLE":
             yield Finding("settings", "note", f"{name} is on: every choice is BF16", "unset it to use FP8")
-        elif name == "AUTOTUNE_PLUGIN":
+        elif name == "AUTOTUNE_FP8_HEAD" and not is_set("AUTOTUNE_PLUGIN"):
+            step = "set AUTOTUNE_PLUGIN=1 too"
+            yield Finding("settings", "note", f"{name} is on, but only the plug-in reads it", step)
+        elif name in ("AUTOTUNE_PLUGIN", "AUTOTUNE_FP8_HEAD"):
             yield Finding("settings", "ok", f"{name} is on")
         else:
             yield Finding("settings", "ok", f"{name} is on: an untuned shape is an error")

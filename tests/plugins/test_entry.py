@@ -9,9 +9,10 @@ from types import SimpleNamespace
 import pytest
 
 from autotune.doctor import plugins as doctor
+from autotune.doctor.install import check_settings
 from autotune.doctor.plugins import check_plugins
 from autotune.engines.plugins import entry
-from autotune.engines.plugins.entry import ENGINES, SGLANG, SWITCH, VLLM, Engine
+from autotune.engines.plugins.entry import ENGINES, HEAD_SWITCH, SGLANG, SWITCH, VLLM, Engine
 
 KNOWN = {VLLM: "0.26.0", SGLANG: "1.0.1"}
 each_engine = pytest.mark.parametrize("engine", ENGINES, ids=lambda engine: engine.package)
@@ -171,3 +172,15 @@ def test_doctor_reads_an_allow_list_as_its_engine_does(
     for engine in ENGINES:
         monkeypatch.setenv(engine.allow_list, listed)
     assert [finding.level for finding in check_plugins()] == levels
+
+
+def test_doctor_knows_the_heads_variable_and_that_it_needs_the_plug_in(monkeypatch):
+    def finding(name):
+        return next(found for found in check_settings() if found.message.startswith(f"{name} "))
+
+    monkeypatch.setenv(HEAD_SWITCH, "1")
+    monkeypatch.setenv("AUTOTUNE_FP8HEAD", "1")
+    assert f"did you mean {HEAD_SWITCH}?" in finding("AUTOTUNE_FP8HEAD")
+    assert "only the plug-in reads it" in finding(HEAD_SWITCH).message
+    monkeypatch.setenv(SWITCH, "1")
+    assert finding(HEAD_SWITCH)[1:3] == ("ok", f"{HEAD_SWITCH} is on")
