@@ -90,6 +90,7 @@ def run_engine(folder, name, job, plugin, cache):
     env = (
         os.environ | SETTINGS | {"AUTOTUNE_PLUGIN": str(int(plugin)), "VLLM_CACHE_ROOT": str(folder / cache)}
     )
+    env["AUTOTUNE_FP8_HEAD"] = str(int(job.get("fp8_head", False)))
     command = [sys.executable, PROCESS, folder / f"{name}.job", result]
     with (folder / f"{name}.log").open("w") as log:
         subprocess.run(command, env=env, stdout=log, stderr=log, check=False, timeout=600)
@@ -134,6 +135,17 @@ def changes(tmp_path_factory):
     }.items():
         jobs |= {name: [(job | {"model": model}, True)], f"{name}-stock": [(job | {"model": model}, False)]}
     return run_side_by_side(folder, jobs)
+
+
+@pytest.fixture(scope="module")
+def heads(tmp_path_factory):
+    """The plug-in with its FP8 head, and without."""
+    folder = tmp_path_factory.mktemp("heads")
+    model, other = (save_model(folder / str(seed), "llama", "channel", seed) for seed in (0, 1))
+    job = {"model": model, "other": other}
+    return run_side_by_side(
+        folder, {name: [(job | {"fp8_head": name == "on"}, True)] for name in ("on", "off")}
+    )
 
 
 def distance(first, second):
@@ -183,3 +195,17 @@ def test_an_adapter_and_new_weights_change_the_output_as_in_stock(changes, chang
 def test_both_levels_of_sleep_leave_the_output_as_it_was(changes, change):
     [ours] = changes["reloaded"]
     assert ours[change] == ours["scores"]
+
+
+def test_an_fp8_head_is_close_to_the_16_bit_one_and_follows_sleep_and_reloads(heads):
+    [on], [off] = heads["on"], heads["off"]
+    errors = on["head_errors"], off["head_errors"]
+    apart = [distance(on[name], off[name]) for name in ("scores", "reloaded")]
+    print(f"the logits' errors, on and off: {errors}; log-probabilities are apart by {apart}")
+    assert "fp8-autotune: 9 linear layers" in on.log and "0 declined" in on.log and "4096x2048*1]" in on.log
+    assert "fp8-autotune: 8 linear layers" in off.log
+    # Rounding to 16 bits gives an error of 0.002, and to FP8 of 0.02 to 0.04. A stale copy gives 1.4.
+    assert all(0.008 < error < 0.06 for error in errors[0]) and max(errors[1]) < 0.008
+    assert max(apart) < 0.3 * distance(off["reloaded"], off["scores"])
+    assert on["woken"] == on["scores"] and on["restored"] == on["scores"]
+    assert not [kernel for kernel in on["compiled"] if kernel.startswith("autotune")]

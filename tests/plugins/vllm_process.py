@@ -42,6 +42,17 @@ def reload(llm, folder):
     llm.collective_rpc("reload_weights", kwargs={"weights_path": folder})
 
 
+@torch.inference_mode()
+def head_errors(model):
+    """How far a Llama's logits are from the product with its 16-bit head, as that is now."""
+    weight, errors = model.lm_head.weight, []
+    for m in (1, 8, 700):
+        x = torch.randn(m, weight.shape[1], dtype=weight.dtype, device=weight.device)
+        want = x.float() @ weight.float().t()
+        errors.append(float((model.compute_logits(x).float() - want).norm() / want.norm()))
+    return errors
+
+
 def serve(llm):
     compiled = []
     triton.knobs.runtime.jit_cache_hook = lambda *, fn, **_: compiled.append(f"{fn.module}.{fn.name}")
@@ -61,6 +72,8 @@ def change_weights(llm, job):
     result = {"woken": scores(llm)}
     reload(llm, job["other"])
     result["reloaded"] = scores(llm)
+    if "fp8_head" in job:
+        [result["head_errors"]] = llm.apply_model(head_errors)
     llm.sleep(2)
     llm.wake_up()
     reload(llm, job["model"])
