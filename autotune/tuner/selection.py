@@ -5,7 +5,7 @@ The least of many noisy times is too low, so the search's own times are never st
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from autotune._resolve.buckets import Bucket
@@ -50,6 +50,16 @@ def rebenchmark(
     portable = next(filter(operation.is_portable, searched), None)
     configs = [*finalists, *filter(None, [portable, incumbent])]
     outcomes, survivors = _compare_at(backend, problem, ms, mode, configs)
+    comparison = comparison_of(outcomes, operation.baseline, survivors, incumbent)
+    return TuningResult(operation.select(problem, backend.device, comparison), outcomes)
+
+
+def comparison_of(
+    outcomes: Mapping[int, Mapping[Config, Outcome]],
+    baseline: Config,
+    survivors: Sequence[Config],
+    incumbent: Config | None = None,
+) -> Comparison:
     times_us = {m: times(found) for m, found in outcomes.items()}
     host_us = {
         (m, config): outcome.host_us
@@ -57,8 +67,7 @@ def rebenchmark(
         for config, outcome in found.items()
         if outcome.host_us is not None
     }
-    comparison = Comparison(times_us, operation.baseline, survivors, incumbent, host_us)
-    return TuningResult(operation.select(problem, backend.device, comparison), outcomes)
+    return Comparison(times_us, baseline, survivors, incumbent, host_us)
 
 
 def _compare_at(

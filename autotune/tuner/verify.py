@@ -7,11 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Literal
 
-from autotune._resolve.precedence import illegal_picks
+from autotune._resolve.precedence import illegal_picks, runner_up_wins
 from autotune._resolve.records import bucket_of, config_of, is_timed_as_today, problem_of
-from autotune.tuner.backends.base import BenchmarkBackend, times
+from autotune.tuner.backends.base import BenchmarkBackend
 from autotune.tuner.run import Run
 from autotune.tuner.scheduling import by_problem
+from autotune.tuner.selection import comparison_of
 from autotune.tuner.task import TuningTask
 from autotune_db.records import Winner
 from autotune_db.store import Store
@@ -66,7 +67,7 @@ def _check(backend: BenchmarkBackend, winner: Winner, tolerance: float) -> Findi
     operation = operation_of(problem)
     baseline, title = operation.baseline, operation.baseline_title
     stored = [config_of(pick) for pick in (winner.best, winner.runner_up) if pick]
-    ends = {}
+    timed = {}
     for m in (bucket.m, *bucket.other_ends):
         outcomes = backend.compare(problem, m, winner.mode, [baseline, *stored])
         if outcomes is None:
@@ -80,13 +81,16 @@ def _check(backend: BenchmarkBackend, winner: Winner, tolerance: float) -> Findi
                 return Finding(
                     winner, "regressed", f"{config.kernel} at M={m}, {outcome.status}: {outcome.detail}"
                 )
-        ends[m] = times(outcomes)
+        timed[m] = outcomes
+    comparison = comparison_of(timed, baseline, stored)
+    ends = comparison.times_us
     baseline_us = ends[bucket.m][baseline]
     if winner.best is None:
         return Finding(winner, "holds", baseline_us=baseline_us)
 
     best_us = ends[bucket.m][stored[0]]
-    gain, worst_m = min((end[baseline] / end[stored[0]], m) for m, end in ends.items())
+    worst = [min((end[baseline] / end[config], m) for m, end in ends.items()) for config in stored]
+    (gain, worst_m), (runner_up_gain, runner_up_m) = worst[0], worst[-1]
     # A hot card slows both, and a better cuBLAS only the baseline. Neither is a change in our kernel.
     slowdowns = (
         best_us / winner.best.time_us,
@@ -95,10 +99,12 @@ def _check(backend: BenchmarkBackend, winner: Winner, tolerance: float) -> Findi
     result: Result = "holds"
     reason = ""
     if not winner.beats_baseline:
-        if gain > MARGIN * (1 + tolerance):
+        if gain > MARGIN * (1 + tolerance) and comparison.beats_baseline(stored[0]):
             result, reason = "improved", f"{operation.config_title} now beats {title}"
     elif gain * MARGIN < 1:
         result, reason = "regressed", f"{gain:.2f}x {title} at M={worst_m}"
+    elif runner_up_wins(winner) and runner_up_gain * MARGIN < 1:
+        result, reason = "regressed", f"its runner-up is {runner_up_gain:.2f}x {title} at M={runner_up_m}"
     elif not is_timed_as_today(winner):
         pass  # its stored times are of another kind, so all that can be said is that it still wins
     elif min(slowdowns) > 1 + tolerance:

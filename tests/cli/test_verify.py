@@ -124,3 +124,30 @@ def test_retune_mends_two_buckets_that_end_at_one_m(cli, gpu):
     gpu(lambda c, m, mode: Outcome("wrong") if c in broken and m == 896 else stepped_cost(c, m, mode))
     cli("verify --retune")
     cli("verify")
+
+
+@pytest.mark.parametrize(("host_us", "result"), [(16.0, "holds"), (8.0, "improved")])
+def test_fp8_does_not_now_beat_bf16_if_it_would_lose_on_a_slower_host(cli, gpu, host_us, result):
+    def with_host(ours_us):
+        def cost(config, m, mode):
+            time_us, on_host_us = (20.0, 10.0) if config == BF16 else (16.0, ours_us)
+            return Outcome("ok", time_us, host_us=on_host_us if mode == "eager" else None)
+
+        return cost
+
+    run_on(FakeBackend(with_host(16.0)), database_location(), trials=5)
+    gpu(with_host(host_us))
+    findings = json.loads(cli("verify --json").stdout)["findings"]
+    assert {f["winner"]["mode"]: f["result"] for f in findings} == {"graph": "holds", "eager": result}
+
+
+@pytest.mark.parametrize("loses_at", [16, 9])
+def test_a_runner_up_that_would_serve_and_now_loses_to_bf16_is_a_regression(cli, gpu, loses_at):
+    def cost(config, m, mode):
+        return 20.0 if config == BF16 else 10.0 if config.kernel == "hopper" else 15.0
+
+    run_on(FakeBackend(cost), database_location(), trials=20)
+    gpu(lambda c, m, mode: 25.0 if cost(c, m, mode) == 15.0 and m == loses_at else cost(c, m, mode))
+    assert f"its runner-up is 0.80x BF16 at M={loses_at}" in cli("verify", exit_code=1).stdout
+    cli("verify --retune")
+    cli("verify")
