@@ -20,6 +20,7 @@ from autotune.runtime.runner import FAILED, Runner, runner_for
 from autotune_kernels.config import Config, Params
 from autotune_kernels.device import Device
 from autotune_kernels.legality import why_illegal
+from autotune_kernels.operations.dense import default_fp8
 from autotune_kernels.problem import Problem
 
 Configs = tuple[Config, ...]
@@ -65,7 +66,13 @@ def make_table(
     ranges = []
     for m_min, m_max in spans([*edges, *(fp8.edges if fp8 else ())]):
         ahead = tuple(dict.fromkeys(best[bisect_left(edges, m_min)]))
-        others = entry.configs if fp8 is not None and (entry := fp8.at(m_min)).allowed else ()
+        others: Configs = ()
+        if fp8 is not None and (entry := fp8.at(m_min)).allowed:
+            others = entry.configs
+        elif fp8 is None and ahead and gpu is not None:
+            # A winner that does not compile needs a config to fall to, if only for that one call.
+            last_resort = default_fp8(_as_tuned(handle.problem), m_max or m_min, gpu, portable=True)
+            others = (last_resort,) if last_resort else ()
         configs = tuple(dict.fromkeys((*ahead, *others)))
         ranges.append(Range(m_max, configs, len(configs) - len(ahead)))
     # Neighbours with the same choice become one range, which keeps the handle short.

@@ -170,6 +170,23 @@ def test_if_the_winner_does_not_compile_the_faster_of_the_rest_serves(
     assert bool(gpu.launched) == (runner_up_us == 30.0 or not has_16_bits)
 
 
+def test_in_strict_mode_a_winner_that_does_not_compile_still_has_a_way_out(gpu, monkeypatch):
+    def without_gluon(config, *layer):
+        if config.kernel == "hopper":
+            raise RuntimeError("Gluon has changed")
+        return gpu.make_plan(config, *layer)
+
+    monkeypatch.setattr(runner, "make_plan", without_gluon)
+    monkeypatch.setenv("AUTOTUNE_STRICT", "1")
+    lost = winner(bucket=(1, 1), n=N, k=K, beats_baseline=False, best=replace(pick(), kernel="gone"))
+    store(lost, winner(bucket=(2, None), n=N, k=K))
+    source, x = linear(N, K), rows(16, K)
+    layer = Linear.from_linear(source, mode="graph")
+    with pytest.warns(AutotuneWarning, match="hopper kernel does not work"):
+        layer(x)
+    assert torch.equal(layer(x), source(x))
+
+
 def test_handles_are_the_same_text_in_every_release():
     assert lookup_handle(4096, 14336) == "v1;4096x14336;rowwise;bfloat16"
     text = (
