@@ -16,7 +16,7 @@ class Choice:
     `kernel` and `config` name a kernel family and its parameters; what they contain may change between
     releases. `stale` means that Triton, the kernel or the timing method has changed since the times were
     taken. The times are for the whole layer at the top of the bucket, and None for a default, which has a
-    `reason` instead.
+    `reason` instead. So has BF16 where an eager FP8 winner has stepped aside.
     """
 
     precision: Literal["fp8", "bf16"]

@@ -9,7 +9,14 @@ from typing import NamedTuple
 from autotune._choice import Choice
 from autotune._errors import InputError
 from autotune._resolve.buckets import EDGES
-from autotune._resolve.precedence import as_it_runs, illegal_picks, needs_cheap_launch, runner_up_wins, spans
+from autotune._resolve.precedence import (
+    as_it_runs,
+    illegal_picks,
+    launch_outlasts,
+    runner_up_wins,
+    spans,
+    why_steps_aside,
+)
 from autotune._resolve.records import bucket_of, config_of, is_stale, size_label, source_of
 from autotune._resolve.sources import sources
 from autotune_db.records import Winner
@@ -23,7 +30,9 @@ from autotune_kernels.registry import BUILT_IN, was_reported
 
 MODES = ("graph", "eager")
 
-_SLOW_LAUNCH = "FP8 won only with a cheap launch, which this release of Triton does not allow"
+# Roughly what an H100 gets through in BF16 in a microsecond.
+_WEIGHTS_PER_US = 1.5e6
+_PRODUCTS_PER_US = 3.7e8
 
 
 class Entry(NamedTuple):
@@ -83,7 +92,7 @@ def _stored_entry(winner: Winner, problem: AnyProblem, device: Device | None, fa
         legal = as_it_runs(winner)
     if legal is not None and fallback and not legal.beats_baseline:
         baseline, time_us = operation.baseline, winner.baseline_us
-        reason = _SLOW_LAUNCH if needs_cheap_launch(winner) else ""
+        reason = why_steps_aside(winner)
         return Entry(Choice("bf16", baseline.kernel, baseline.params, *origin, time_us, time_us, reason))
     if legal is None or legal.best is None or device is None:
         return None
@@ -106,7 +115,11 @@ def complain_of_config(kernel: str, problem: AnyProblem, layer: str, reason: str
 def _guessed_entry(problem: AnyProblem, m: int, device: Device | None, mode: str, fallback: bool) -> Entry:
     """The default, with the config that won for the closest problem in front of its own."""
     entry, closest = default_entry(problem, m, device, fallback), operation_of(problem).closest(problem)
-    if closest is None or device is None or not entry.configs or not entry.allowed:
+    if device is None or not entry.configs or not entry.allowed:
+        return entry
+    if fallback and (caution := _why_guess_loses(problem, m, device, mode)):
+        return Entry(_untuned(problem, None, f"untuned, and {caution}"))
+    if closest is None:
         return entry
     won = dispatch_table(closest, device, mode, False).at(m)
     # Another package's kernel has been checked only on the problems that it was tuned for.
@@ -116,6 +129,18 @@ def _guessed_entry(problem: AnyProblem, m: int, device: Device | None, mode: str
         return entry
     choice = _untuned(problem, config, "untuned, so it borrows the config of a problem like it")
     return Entry(choice, (config, *entry.configs))
+
+
+def _why_guess_loses(problem: AnyProblem, m: int, device: Device, mode: str) -> str | None:
+    if closest := operation_of(problem).closest(problem):
+        known = dispatch_table(closest, device, mode, True).at(m)
+        if known.choice.source != "default":
+            return None if known.configs else "BF16 serves a problem like it"
+    if mode == "eager" and isinstance(problem, Problem):
+        weights = problem.n * problem.k
+        if launch_outlasts(max(weights / _WEIGHTS_PER_US, m * weights / _PRODUCTS_PER_US)):
+            return "too small to win without a cheap launch, which this release of Triton does not allow"
+    return None
 
 
 def default_entry(problem: AnyProblem, m: int, device: Device | None, fallback: bool) -> Entry:

@@ -20,13 +20,17 @@ from autotune._resolve.records import (
 )
 from autotune_db.records import Pick, Winner
 from autotune_kernels.legality import why_illegal
-from autotune_kernels.operations.selection import MARGIN
+from autotune_kernels.operations.selection import MARGIN, holds_on_slower_host
+from autotune_kernels.timing_method import BACK_TO_BACK, method_of
 from autotune_kernels.triton_releases import has_cheap_launch
 
 ORIGINS: tuple[Source, ...] = ("tuned", "shipped", "replayed")
 
 # Through Triton's ordinary launch a layer costs the host about 40 us, and twice that on a slow CPU.
 _ORDINARY_LAUNCHES_US = 80
+_CHEAP_LAUNCHES_US = 20
+# Above this M a layer's time grows with M, and below it the time is that of reading the weight.
+_COMPUTE_BOUND_M = 256
 
 
 class Span(NamedTuple):
@@ -108,22 +112,43 @@ def as_it_runs(winner: Winner) -> Winner | None:
             return None
         still_wins = winner.beats_baseline and (legal is winner.best or runner_up_wins(winner))
         winner = replace(winner, beats_baseline=still_wins, best=legal, runner_up=None)
-    return replace(winner, beats_baseline=False) if needs_cheap_launch(winner) else winner
+    return as_on_this_host(winner)
+
+
+def as_on_this_host(winner: Winner) -> Winner:
+    return replace(winner, beats_baseline=False) if why_steps_aside(winner) else winner
 
 
 def runner_up_wins(winner: Winner) -> bool:
     """Earlier releases stored a runner-up even if it was slower than the baseline."""
-    return winner.runner_up is not None and winner.runner_up.time_us * MARGIN <= winner.baseline_us
-
-
-def needs_cheap_launch(winner: Winner) -> bool:
-    """Whether it won an eager comparison with a launch that the installed Triton does not allow."""
-    if winner.mode != "eager" or not winner.beats_baseline or winner.baseline_us >= _ORDINARY_LAUNCHES_US:
+    pick = winner.runner_up
+    if pick is None or pick.time_us * MARGIN > winner.baseline_us:
         return False
+    return not why_steps_aside(replace(winner, best=pick))
+
+
+def why_steps_aside(winner: Winner) -> str:
+    """Why the baseline serves although it lost an eager comparison. Empty if the winner stands."""
+    pick, baseline_us = winner.best, winner.baseline_us
+    if winner.mode != "eager" or not (pick and winner.beats_baseline and operation_for(winner.key).served):
+        return ""
+    at_bottom_us = (
+        baseline_us * max(winner.m_min, _COMPUTE_BOUND_M) / max(bucket_of(winner).m, _COMPUTE_BOUND_M)
+    )
+    if launch_outlasts(at_bottom_us) and has_cheap_launch(winner.provenance.triton):
+        return "FP8 won only with a cheap launch, which this release of Triton does not allow"
+    # That method did not tell the host's time apart, so each side is taken to have spent all it could there.
+    if method_of(pick.kernel_hash) == BACK_TO_BACK and not holds_on_slower_host(
+        min(pick.time_us, _CHEAP_LAUNCHES_US), baseline_us, baseline_us
+    ):
+        return "FP8 won by too little to hold on another CPU"
+    return ""
+
+
+def launch_outlasts(baseline_us: float) -> bool:
+    """Whether the installed Triton has no cheap launch, and its ordinary one may take longer than this."""
     installed = installed_triton()
-    if installed is None or has_cheap_launch(installed) or not operation_for(winner.key).served:
-        return False
-    return has_cheap_launch(winner.provenance.triton)
+    return baseline_us < _ORDINARY_LAUNCHES_US and installed is not None and not has_cheap_launch(installed)
 
 
 def without_split_buckets(winners: Sequence[Winner]) -> list[Winner]:

@@ -9,7 +9,14 @@ from statistics import geometric_mean
 from rich.text import Text
 
 from autotune._resolve.buckets import Bucket
-from autotune._resolve.precedence import ORIGINS, best_first, spans, winner_at, without_split_buckets
+from autotune._resolve.precedence import (
+    ORIGINS,
+    as_on_this_host,
+    best_first,
+    spans,
+    winner_at,
+    without_split_buckets,
+)
 from autotune._resolve.records import (
     WHY_STALE,
     bucket_of,
@@ -36,7 +43,7 @@ def winners_report(
 ) -> str:
     """`shapes`, where known, give the layers their names and their order. `traffic` weights the totals."""
     sections = defaultdict(list)
-    for winner in sorted(winners, key=_place):
+    for winner in sorted(map(as_on_this_host, winners), key=_place):
         sections[winner.gpu, winner.key.operation, setting_label(winner.key), source_of(winner)].append(
             winner
         )
