@@ -20,15 +20,13 @@ from autotune._resolve.records import (
 )
 from autotune_db.records import Pick, Winner
 from autotune_kernels.legality import why_illegal
-from autotune_kernels.operations.selection import MARGIN, holds_on_slower_host
-from autotune_kernels.timing_method import BACK_TO_BACK, method_of
+from autotune_kernels.operations.selection import MARGIN
 from autotune_kernels.triton_releases import has_cheap_launch
 
 ORIGINS: tuple[Source, ...] = ("tuned", "shipped", "replayed")
 
 # Through Triton's ordinary launch a layer costs the host about 40 us, and twice that on a slow CPU.
 _ORDINARY_LAUNCHES_US = 80
-_CHEAP_LAUNCHES_US = 20
 # Above this M a layer's time grows with M, and below it the time is that of reading the weight.
 _COMPUTE_BOUND_M = 256
 
@@ -121,27 +119,16 @@ def as_on_this_host(winner: Winner) -> Winner:
 
 def runner_up_wins(winner: Winner) -> bool:
     """Earlier releases stored a runner-up even if it was slower than the baseline."""
-    pick = winner.runner_up
-    if pick is None or pick.time_us * MARGIN > winner.baseline_us:
-        return False
-    return not why_steps_aside(replace(winner, best=pick))
+    return winner.runner_up is not None and winner.runner_up.time_us * MARGIN <= winner.baseline_us
 
 
 def why_steps_aside(winner: Winner) -> str:
     """Why the baseline serves although it lost an eager comparison. Empty if the winner stands."""
-    pick, baseline_us = winner.best, winner.baseline_us
-    if winner.mode != "eager" or not (pick and winner.beats_baseline and operation_for(winner.key).served):
+    if winner.mode != "eager" or not winner.beats_baseline or not operation_for(winner.key).served:
         return ""
-    at_bottom_us = (
-        baseline_us * max(winner.m_min, _COMPUTE_BOUND_M) / max(bucket_of(winner).m, _COMPUTE_BOUND_M)
-    )
-    if launch_outlasts(at_bottom_us) and has_cheap_launch(winner.provenance.triton):
+    share_at_bottom = max(winner.m_min, _COMPUTE_BOUND_M) / max(bucket_of(winner).m, _COMPUTE_BOUND_M)
+    if launch_outlasts(winner.baseline_us * share_at_bottom) and has_cheap_launch(winner.provenance.triton):
         return "FP8 won only with a cheap launch, which this release of Triton does not allow"
-    # That method did not tell the host's time apart, so each side is taken to have spent all it could there.
-    if method_of(pick.kernel_hash) == BACK_TO_BACK and not holds_on_slower_host(
-        min(pick.time_us, _CHEAP_LAUNCHES_US), baseline_us, baseline_us
-    ):
-        return "FP8 won by too little to hold on another CPU"
     return ""
 
 

@@ -11,9 +11,11 @@ from click.testing import CliRunner
 from autotune._resolve.buckets import buckets
 from autotune.cli.main import main
 from autotune.doctor import kernels
+from autotune.models.plugin_log import Tally, format_line
 from autotune.tuner import scheduling
 from autotune.tuner.backends import opening
 from autotune_db.table import write_table
+from autotune_kernels.problem import Problem
 from docs.manual import PAGES, ROOT, blocks, commands
 from fake_backend import FakeBackend
 from lookup import fake_nvml
@@ -49,6 +51,7 @@ def readers_machine(monkeypatch, tmp_path):
         Path(folder).mkdir()
     Path("checkpoint/config.json").write_text(json.dumps({"model_type": "llama", "num_hidden_layers": 2}))
     Path("vllm.log").write_text(f"Config file not found at /vllm/configs/{TABLE.format(4096, 7168)}\n")
+    Path("server.log").write_text(format_line({Tally(Problem(4096, 7168), "default"): 32}, 2.0))
     row = {"BLOCK_SIZE_M": 64, "BLOCK_SIZE_N": 128, "BLOCK_SIZE_K": 128, "GROUP_SIZE_M": 1}
     Path("configs", TABLE.format(4096, 7168)).write_text(json.dumps({"16": row}))
 

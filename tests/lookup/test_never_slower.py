@@ -10,9 +10,7 @@ from autotune._resolve.dispatch_table import dispatch_table
 from autotune._resolve.records import as_device, bucket_of, config_of, problem_of
 from autotune._resolve.shipped import SWITCH, shipped_gpus, shipped_winners
 from autotune.report.winners import winners_report
-from autotune_kernels.problem import Problem
-from autotune_kernels.registry import FAMILIES
-from lookup.samples import H100, MEASURED, K, N, pick, store, winner
+from lookup.samples import MEASURED, K, N, store, winner
 
 KNOWN = replace(MEASURED, triton="3.6.0")
 
@@ -21,41 +19,9 @@ def ask(m=16, n=N, k=K, **options):
     return autotune.lookup(m, n, k, gpu="h100", **options)
 
 
-def back_to_back(found):
-    return replace(found, kernel_hash=FAMILIES[found.kernel].source_hash())
-
-
 @pytest.fixture
 def unknown_triton(monkeypatch):
     monkeypatch.setattr(precedence, "installed_triton", lambda: "3.99.0")
-
-
-@pytest.mark.parametrize(
-    ("fp8_us", "bf16_us", "mode", "is_old", "precision"),
-    [
-        (19.961, 21.804, "eager", True, "bf16"),
-        (15.0, 26.0, "eager", True, "fp8"),
-        (55.0, 60.0, "eager", True, "fp8"),  # the GPU sets the pace
-        (19.961, 21.804, "graph", True, "fp8"),
-        (19.961, 21.804, "eager", False, "fp8"),  # the tuner saw that the host had time to spare
-    ],
-)
-def test_an_eager_winner_from_an_earlier_release_needs_a_lead_that_holds_on_a_slower_host(
-    fp8_us, bf16_us, mode, is_old, precision
-):
-    best = back_to_back(pick(fp8_us)) if is_old else pick(fp8_us)
-    stored = winner(best=best, baseline_us=bf16_us, mode=mode)
-    store(stored)
-    found = ask(mode=mode)
-    assert (found.precision, found.stale, "CPU" in found.reason) == (precision, is_old, precision == "bf16")
-    assert ask(mode=mode, fallback=False).precision == "fp8"
-    assert f"wins {int(precision == 'fp8')} of 1" in winners_report([stored])
-
-
-def test_so_does_its_runner_up():
-    best, runner_up = back_to_back(pick(12.0)), back_to_back(pick(20.0, portable=True))
-    store(winner(best=best, runner_up=runner_up, baseline_us=22.0, mode="eager"))
-    assert dispatch_table(Problem(N, K), H100, "eager", True).at(16).configs == (config_of(best),)
 
 
 @pytest.mark.parametrize(("bucket", "precision"), [((9, 16), "fp8"), ((1025, 2048), "bf16")])

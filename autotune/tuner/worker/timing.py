@@ -143,7 +143,7 @@ class Timer:
         return {key: max(_median_us(marks[key]) / self.calls(m) - spacer_us, _LEAST_US) for key in graphs}
 
     def eager_us(self, calls: Mapping[Key, Call], m: int, rounds: int) -> dict[Key, EagerTime]:
-        """Median wall time that a call adds to a stream of kernels, whether the host or the GPU is slower."""
+        """Median wall time of a call in a stream of kernels: the longer of the host's and the GPU's."""
         samples: dict[Key, list[EagerTime]] = {key: [] for key in calls}
         count = min(max(int(5e11 / (m * self._products)), 4), 16)
         for turn, key in enumerate(_turns(list(calls), rounds)):
@@ -154,7 +154,9 @@ class Timer:
 
 def _run_eagerly(call: Call, copies: list[int]) -> EagerTime:
     spacer, host_s = _spacer(), 0.0
+    spacer_us = _spacer_us(torch.cuda.current_device())
     torch.cuda.synchronize()
+    began = time.perf_counter()
     for copy in copies:
         spacer()
         start = time.perf_counter()
@@ -162,8 +164,11 @@ def _run_eagerly(call: Call, copies: list[int]) -> EagerTime:
         end = time.perf_counter()
         host_s += end - start
     torch.cuda.synchronize()
-    waited_s = time.perf_counter() - end
-    return EagerTime((host_s + waited_s) * 1e6 / len(copies), host_s * 1e6 / len(copies))
+    spans_s = host_s, end - began - host_s, time.perf_counter() - end
+    host_us, spacer_host_us, waited_us = (seconds * 1e6 / len(copies) for seconds in spans_s)
+    # If the host had to wait for the GPU, the GPU was at work on our calls while the host launched spacers.
+    hidden_us = min(max(spacer_host_us - spacer_us, 0.0), waited_us)
+    return EagerTime(host_us + hidden_us + waited_us, host_us)
 
 
 def _heat(graphs: list[torch.cuda.CUDAGraph]) -> None:

@@ -21,10 +21,6 @@ _SLOWER_HOST = 2.0
 _SLOWER_HOST_FOR_BASELINE = 1.4
 
 
-def holds_on_slower_host(host_us: float, baseline_us: float, baseline_host_us: float) -> bool:
-    return host_us * _SLOWER_HOST <= max(baseline_us, baseline_host_us * _SLOWER_HOST_FOR_BASELINE)
-
-
 class Comparison(NamedTuple):
     """The finalists, timed side by side with the baseline at several values of M."""
 
@@ -47,7 +43,7 @@ class Comparison(NamedTuple):
             ours, theirs = (self.host_us.get((m, one), 0.0) for one in (config, self.baseline))
             if at[config] * MARGIN > at[self.baseline]:
                 return False
-            if not holds_on_slower_host(ours, at[self.baseline], theirs):
+            if ours * _SLOWER_HOST > max(at[self.baseline], theirs * _SLOWER_HOST_FOR_BASELINE):
                 return False
         return True
 
