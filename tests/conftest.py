@@ -10,8 +10,8 @@ from extend.packages import built_example, example, site  # noqa: F401 - fixture
 @pytest.fixture(autouse=True)
 def _own_data_folder(monkeypatch, tmp_path_factory):
     """Keeps every test, and any process it starts, from the user's data and the package's real tables."""
-    for name in ("AUTOTUNE_DB", "AUTOTUNE_TABLE", "AUTOTUNE_DISABLE", "AUTOTUNE_STRICT", "AUTOTUNE_PLUGIN"):
-        monkeypatch.delenv(name, raising=False)
+    for name in ("DB", "TABLE", "DISABLE", "STRICT", "PLUGIN", "FP8_HEAD"):
+        monkeypatch.delenv(f"AUTOTUNE_{name}", raising=False)
     monkeypatch.setenv("XDG_DATA_HOME", os.fspath(tmp_path_factory.mktemp("data")))
     monkeypatch.setenv(SWITCH, os.fspath(tmp_path_factory.mktemp("shipped")))
     autotune.reload()
