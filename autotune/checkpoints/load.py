@@ -17,8 +17,8 @@ from autotune.checkpoints.matching import match
 from autotune.checkpoints.meta_buffers import computed_buffers
 from autotune.conversion import sites
 from autotune.conversion.gated_mlp import fuse_mlps
-from autotune.conversion.options import DEFAULT_MEMORY_BUDGET, Options
-from autotune.conversion.plan import Plan, second_copies
+from autotune.conversion.options import Options
+from autotune.conversion.plan import Plan, Weights, choose_weights
 from autotune.conversion.summary import Summary, model_bytes, summarize
 from autotune.layers.linear import Linear
 from autotune.runtime.handle import DTYPES
@@ -51,12 +51,15 @@ def load(
     buffers = computed_buffers(model, set(map(id, found.tensors.values())))
     plans = {name: _plan(model, name, checkpoint, device, options) for name in found.swaps}
 
-    budgets = options.memory_budget, checkpoint.manifest.memory_budget if checkpoint.manifest else None
-    budget = next((budget for budget in budgets if budget is not None), DEFAULT_MEMORY_BUDGET)
+    weights: dict[str, Weights] = {}
+    budget = options.memory_budget
+    if budget is None and checkpoint.manifest:
+        budget = checkpoint.manifest.memory_budget
+        weights = {name: "bf16" for name, layer in checkpoint.saved.items() if layer.only_16_bits}
     # A layer that was saved with its 16-bit weight, and has no use for FP8 here, needs no second copy.
     unrounded = {name for name, layer in checkpoint.saved.items() if layer.high_precision}
-    in_fp8 = {n: p for n, p in plans.items() if p.wins_in_fp8 or (p.has_fp8 and n not in unrounded)}
-    fp8_only = in_fp8.keys() - second_copies(in_fp8, budget)
+    undecided = {name: plan for name, plan in plans.items() if name not in weights}
+    weights |= choose_weights(undecided, budget, plans.keys() - unrounded, unrounded)
 
     bytes_before = model_bytes(model)
     for buffer, value in buffers:
@@ -71,7 +74,7 @@ def load(
     for name, plan in plans.items():
         # A model on the CPU may be moved to a GPU later, so it keeps the checkpoint's own FP8 values.
         in_transit = plan.gpu is None and not sources().disabled
-        layer = _layer(checkpoint, name, plan, name in in_fp8 or in_transit, name not in fp8_only)
+        layer = _layer(checkpoint, name, plan, weights[name], in_transit)
         if options.warm_up:
             layer._warm_up()
         sites.swap(model, found.swaps[name], layer)
@@ -113,13 +116,13 @@ def _plan(
     return Plan(problem, device or old_device, options.mode or (saved.mode if saved else None), invariant)
 
 
-def _layer(checkpoint: Checkpoint, name: str, plan: Plan, keep_fp8: bool, keep_16_bits: bool) -> Linear:
+def _layer(checkpoint: Checkpoint, name: str, plan: Plan, weights: Weights, in_transit: bool) -> Linear:
     dtype = getattr(torch, plan.problem.dtype)
     fp8 = checkpoint.fp8_weight(name, plan.device)
-    high_precision = checkpoint.high_precision_weight(name, fp8, dtype) if keep_16_bits else None
+    high_precision = checkpoint.high_precision_weight(name, fp8, dtype) if weights != "fp8" else None
     bias = checkpoint.files.read(f"{name}.bias").to(plan.device, dtype) if plan.problem.bias else None
-    layer = Linear._from_copies(plan.problem, plan.mode, plan.invariant, fp8, high_precision, bias)
-    if not keep_fp8:
+    layer = plan.build(weights, high_precision, fp8, bias)
+    if weights == "bf16" and not in_transit:
         layer.weight_fp8 = layer.weight_scale = None
         layer._finish_update()
     return layer

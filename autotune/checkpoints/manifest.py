@@ -19,7 +19,10 @@ _STORED_NAMES = {"high_precision": "wide"}
 
 @dataclass(frozen=True)
 class SavedLayer:
-    """`high_precision`, stored as "wide", is whether the layer's 16-bit weight is saved under `EXTRAS`."""
+    """`high_precision`, stored as "wide", is whether the layer's 16-bit weight is saved under `EXTRAS`.
+
+    `only_16_bits` marks a layer that stayed in 16 bits although FP8 wins at some M.
+    """
 
     recipe: str
     static: bool
@@ -27,6 +30,7 @@ class SavedLayer:
     mode: str | None
     high_precision: bool
     invariant: bool
+    only_16_bits: bool
 
 
 @dataclass(frozen=True)
@@ -63,7 +67,7 @@ def read_manifest(folder: Path) -> Manifest | None:
 
 
 def _layer(path: Path, name: str, fields: object) -> SavedLayer:
-    match {"invariant": False} | fields if isinstance(fields, dict) else fields:
+    match {"invariant": False, "only_16_bits": False} | fields if isinstance(fields, dict) else fields:
         case {
             "recipe": recipe,
             "static": bool(static),
@@ -71,6 +75,7 @@ def _layer(path: Path, name: str, fields: object) -> SavedLayer:
             "mode": mode,
             "wide": bool(high_precision),
             "invariant": bool(invariant),
+            "only_16_bits": bool(only_16_bits),
         } if recipe in RECIPES and mode in (None, *MODES):
-            return SavedLayer(recipe, static, precise, mode, high_precision, invariant)
+            return SavedLayer(recipe, static, precise, mode, high_precision, invariant, only_16_bits)
     raise InputError(f"{path} is damaged: the entry of {name} is {fields!r}")

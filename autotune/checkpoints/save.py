@@ -96,7 +96,13 @@ def _manifest(layers: dict[str, Linear]) -> Manifest:
     for path, layer in layers.items():
         problem, high_precision = layer._problem, layer.weight is not None
         saved[path] = SavedLayer(
-            problem.recipe, problem.static, problem.precise, layer._mode, high_precision, layer._invariant
+            problem.recipe,
+            problem.static,
+            problem.precise,
+            layer._mode,
+            high_precision,
+            layer._invariant,
+            layer._only_16_bits,
         )
         if layer._dispatch.uses_fp8:
             plan = Plan(problem, layer._device, layer._mode, layer._invariant)

@@ -1,10 +1,10 @@
-"""Each layer's FP8 error on the activations that sample inputs give it."""
+"""Each layer's FP8 error, and its values of M, on the activations that sample inputs give it."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,8 +17,15 @@ from autotune_kernels.problem import GROUP, Problem
 _CHUNK = 16 * GROUP
 
 
-def measure_errors(model: nn.Module, problems: Mapping[str, Problem], samples: object) -> dict[str, float]:
-    """By layer, the root mean square over tokens of `|fp8 - y| / |y|`. A layer that never ran is left out.
+class Measurement(NamedTuple):
+    """`error` is the root mean square over tokens of `|fp8 - y| / |y|`."""
+
+    error: float
+    ms: set[int]
+
+
+def measure(model: nn.Module, problems: Mapping[str, Problem], samples: object) -> dict[str, Measurement]:
+    """By layer. A layer that never ran is left out.
 
     Each token counts equally, since a few with huge activations would dominate a norm of the whole output.
     The model runs unchanged, so a layer's error includes none of the error of the layers before it.
@@ -27,7 +34,8 @@ def measure_errors(model: nn.Module, problems: Mapping[str, Problem], samples: o
         samples = [samples]
     if isinstance(samples, str | bytes) or not isinstance(samples, Iterable):
         raise InputError(f"samples must be inputs of the model, not a {type(samples).__name__}")
-    meters = {path: _Meter(problem) for path, problem in problems.items()}
+    decodes = _is_decoder(model)
+    meters = {path: _Meter(problem, decodes) for path, problem in problems.items()}
     hooks = [
         model.get_submodule(path).register_forward_hook(meter, with_kwargs=True)
         for path, meter in meters.items()
@@ -47,7 +55,16 @@ def measure_errors(model: nn.Module, problems: Mapping[str, Problem], samples: o
             module.training = True
         for hook in hooks:
             hook.remove()
-    return {path: math.sqrt(meter.squares / meter.tokens) for path, meter in meters.items() if meter.tokens}
+    return {
+        path: Measurement(math.sqrt(meter.squares / meter.tokens), meter.ms)
+        for path, meter in meters.items()
+        if meter.tokens
+    }
+
+
+def _is_decoder(model: Any) -> bool:
+    """Whether it is a transformers model whose layers follow a prompt with one token for each sequence."""
+    return hasattr(model, "can_generate") and model.can_generate() and not model.config.is_encoder_decoder
 
 
 @torch.no_grad()
@@ -69,16 +86,19 @@ def _run(model: nn.Module, sample: Any, number: int) -> None:
 
 
 class _Meter:
-    """A forward hook that adds up one layer's squared relative errors."""
+    """A forward hook that adds up one layer's squared relative errors, and notes its values of M."""
 
-    def __init__(self, problem: Problem) -> None:
-        self._problem = problem
+    def __init__(self, problem: Problem, decodes: bool) -> None:
+        self._problem, self._decodes = problem, decodes
+        self.ms: set[int] = set()
         self.squares, self.tokens = 0.0, 0
 
     def __call__(self, layer: Any, args: tuple[Tensor, ...], keywords: dict[str, Tensor], y: Tensor) -> None:
         (x,) = (*args, *keywords.values())
         weight = reference.quantize_weight(layer.weight, self._problem.recipe)
         inputs, outputs = x.reshape(-1, self._problem.k), y.reshape(-1, self._problem.n)
+        if len(inputs):
+            self.ms |= {len(inputs), len(x)} if self._decodes and x.dim() == 3 else {len(inputs)}
         for rows, wanted in zip(inputs.split(_CHUNK), outputs.split(_CHUNK), strict=True):
             with torch.autocast(x.device.type, enabled=False):
                 errors = self._squared_errors(rows, wanted, weight, layer.bias)

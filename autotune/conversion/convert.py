@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+import os
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from typing import Literal
 
@@ -11,11 +12,12 @@ from torch import nn
 from autotune._errors import InputError
 from autotune._resolve.dispatch_table import make_problem
 from autotune.conversion import sites
-from autotune.conversion.accuracy import measure_errors
+from autotune.conversion.accuracy import measure
 from autotune.conversion.gated_mlp import fuse_mlps
-from autotune.conversion.options import DEFAULT_MEMORY_BUDGET, Options, Selection
-from autotune.conversion.plan import Plan, second_copies
+from autotune.conversion.options import Options, Selection
+from autotune.conversion.plan import Plan, Weights, choose_weights
 from autotune.conversion.summary import Summary, model_bytes, summarize
+from autotune.conversion.usage import Usage
 from autotune.layers.linear import Linear
 from autotune.runtime.handle import DTYPES
 from autotune.runtime.invariance import check_invariant
@@ -30,7 +32,9 @@ def convert(
     invariant: bool = False,
     filter: Callable[[str, nn.Linear], bool] | None = None,
     include: Collection[Literal["head", "router"]] = (),
-    memory_budget: float = 0.6,
+    memory_budget: float | None = None,
+    m: Iterable[int] | None = None,
+    traffic: str | os.PathLike[str] | None = None,
     samples: object = None,
     max_error: float | None = None,
     warm_up: bool = True,
@@ -39,12 +43,14 @@ def convert(
 
     A layer is left alone if `filter(name, layer)` is false, and so are the head and routers unless `include`
     names them. Layers keep a 16-bit weight beside the FP8 one while all fit in `memory_budget`, a share of
-    their BF16 size. `samples` are inputs of the model: each layer's relative error is measured on them, and a
-    layer over `max_error` is left alone. `warm_up` compiles every kernel now, so that no request does.
-    `invariant` is that of `Linear.from_linear`.
+    their BF16 size. With none given it is 0.6, and a layer stays in BF16 rather than become over 3% slower
+    at the values of M in `m`, the `traffic` file or `samples`, or else at any M. `samples` are inputs of the
+    model: each layer's relative error is measured on them, and a layer over `max_error` is left alone.
+    `warm_up` compiles every kernel now, so that no request does. `invariant` is that of `Linear.from_linear`.
     """
     options = Options(precise, mode, invariant, memory_budget, warm_up)
     selection = Selection(filter, include, samples, max_error)
+    usage = Usage(m, traffic)
     sites.check_model(model)
     any_problem = make_problem(1, 1, recipe, False)
     if invariant:
@@ -55,26 +61,23 @@ def convert(
     left = _left_alone(model, paths, selection)
     plans = {path: _plan(model, path, recipe, options) for path in paths if path not in left}
 
-    errors = {}
-    if selection.samples is not None:
-        errors = measure_errors(
-            model, {path: plan.problem for path, plan in plans.items()}, selection.samples
-        )
-    for path, error in errors.items():
+    problems = {path: plan.problem for path, plan in plans.items()}
+    measured = {} if selection.samples is None else measure(model, problems, selection.samples)
+    for path, problem in problems.items():
+        error, sampled = measured.get(path, (0.0, ()))
+        plans[path] = replace(plans[path], mixes=usage.mixes(problem.n, problem.k, sampled))
         if selection.max_error is not None and not error <= selection.max_error:
             left[path] = f"its error is over max_error, {selection.max_error:.2%}"
             del plans[path]
 
-    budget = DEFAULT_MEMORY_BUDGET if options.memory_budget is None else options.memory_budget
-    in_fp8 = {path: plan for path, plan in plans.items() if plan.wins_in_fp8}
-    fp8_only = in_fp8.keys() - second_copies(in_fp8, budget)
+    weights = choose_weights(plans, options.memory_budget)
     bytes_before = model_bytes(model)
     # Layers that drop their 16-bit weight go first, smallest first, to free memory for converting the rest.
-    for path in sorted(plans, key=lambda path: (path not in fp8_only, plans[path].high_precision_bytes)):
-        _replace(model, paths[path], plans[path], path not in fp8_only, options.warm_up)
+    for path in sorted(plans, key=lambda path: (weights[path] != "fp8", plans[path].high_precision_bytes)):
+        _replace(model, paths[path], plans[path], weights[path], options.warm_up)
     fused = fuse_mlps(model, options.warm_up)
-    measured = None if selection.samples is None else errors
-    return summarize(model, plans, left, fused, bytes_before, budget, measured)
+    errors = None if selection.samples is None else {path: found.error for path, found in measured.items()}
+    return summarize(model, plans, left, fused, bytes_before, options.memory_budget, errors)
 
 
 def _left_alone(model: nn.Module, paths: dict[str, sites.Paths], selection: Selection) -> dict[str, str]:
@@ -111,18 +114,11 @@ def _plan(model: nn.Module, path: str, recipe: str, options: Options) -> Plan:
     return Plan(problem, weight.device, options.mode, bool(options.invariant))
 
 
-def _replace(model: nn.Module, paths: sites.Paths, plan: Plan, fallback: bool, warm: bool) -> None:
+def _replace(model: nn.Module, paths: sites.Paths, plan: Plan, weights: Weights, warm: bool) -> None:
     """The old layer is replaced only after the new one has run, so a failure leaves a working model."""
     linear = model.get_submodule(paths[0])
     assert isinstance(linear, nn.Linear)
-    layer = Linear.from_linear(
-        linear,
-        recipe=plan.problem.recipe,
-        precise=plan.problem.precise,
-        mode=plan.mode,  # type: ignore[arg-type]
-        invariant=plan.invariant,
-        fallback=fallback,
-    )
+    layer = plan.build(weights, linear.weight, None, linear.bias)
     if warm:
         layer._warm_up()
     sites.swap(model, paths, layer)

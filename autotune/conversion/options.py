@@ -11,8 +11,6 @@ from autotune._errors import InputError
 from autotune._resolve.dispatch_table import MODES
 from autotune.models.roles import role
 
-DEFAULT_MEMORY_BUDGET = 0.6
-
 
 @dataclass(frozen=True)
 class Options:

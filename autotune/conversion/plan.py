@@ -3,18 +3,30 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
+from torch import Tensor
 
 from autotune._choice import Choice
 from autotune._resolve.buckets import Bucket
+from autotune.conversion.usage import Mix
+from autotune.layers.linear import Linear
+from autotune.layers.weight_copies import Policy
 from autotune.runtime.dispatch import look_up, modes_of, pin, spans
 from autotune.runtime.handle import Handle
 from autotune_kernels.device import Device
 from autotune_kernels.problem import Problem
+from autotune_kernels.reference import Weight
+
+Weights = Literal["fp8", "bf16", "both"]
+
+DEFAULT_MEMORY_BUDGET = 0.6
+MAX_LOSS = 0.03
+"""How much slower than BF16 a layer may become to save memory, unless the user sets a budget."""
 
 # Up to about this M a layer's time is that of reading its weight. Above, it grows with M.
 _RIDGE_M = 256
@@ -39,15 +51,24 @@ class RangeChoices(NamedTuple):
             return _UNTIMED_LOSS_US
         return max(self.fp8.time_us - self.best.time_us, 0.0)
 
+    @property
+    def saving_us(self) -> float:
+        """What a call saves against BF16 if the layer has both weights. An untimed choice saves nothing."""
+        return max((self.best.bf16_us or 0.0) - (self.best.time_us or 0.0), 0.0)
+
 
 @dataclass(frozen=True)
 class Plan:
-    """A layer that is yet to be built. `problem` has its own dtype and bias."""
+    """A layer that is yet to be built. `problem` has its own dtype and bias.
+
+    `mixes` are the calls that the layer must be fast at. With none, it must be fast at every M.
+    """
 
     problem: Problem
     device: torch.device
     mode: str | None
     invariant: bool
+    mixes: tuple[Mix, ...] = ()
 
     @cached_property
     def _handle(self) -> Handle:
@@ -69,14 +90,43 @@ class Plan:
                 )
         return ranges
 
+    @cached_property
+    def _cases(self) -> list[list[tuple[RangeChoices, float]]]:
+        """Each mix in each mode, as ranges of M and how much each counts."""
+        if not self.mixes:
+            # A microsecond matters less in a longer call, so ranges above `_RIDGE_M` count for less.
+            return [[(span, 1 / max(span.bucket.m / _RIDGE_M, 1))] for span in self.ranges]
+        return [
+            [(s, calls) for m, calls in mix for s in self.ranges if s.mode == mode and s.bucket.covers(m)]
+            for mix in self.mixes
+            for mode in modes_of(self._handle)
+        ]
+
     @property
     def has_fp8(self) -> bool:
         """Whether FP8 can run here at all."""
         return all(span.fp8.precision == "fp8" for span in self.ranges)
 
     @property
-    def wins_in_fp8(self) -> bool:
+    def ever_runs_fp8(self) -> bool:
+        """Whether FP8 is the choice at any M, even one that the layer is not expected to run."""
         return any(span.best.precision == "fp8" for span in self.ranges)
+
+    @property
+    def wins_in_fp8(self) -> bool:
+        """Whether FP8 is the choice at some M that the layer runs."""
+        return any(span.best.precision == "fp8" for case in self._cases for span, _ in case)
+
+    @cached_property
+    def needs_16_bits(self) -> bool:
+        """Whether FP8 alone would be more than `MAX_LOSS` slower than BF16, or may be and was not timed."""
+        for case in self._cases:
+            if any(span.loss_us and span.fp8.time_us is None for span, _ in case):
+                return True
+            lost_us = sum(calls * (span.loss_us - span.saving_us) for span, calls in case)
+            if lost_us > MAX_LOSS * sum(calls * (span.best.bf16_us or 0.0) for span, calls in case):
+                return True
+        return False
 
     @property
     def high_precision_bytes(self) -> int:
@@ -88,24 +138,64 @@ class Plan:
 
     @cached_property
     def gain(self) -> float:
-        """The time that keeping the 16-bit weight too would save, for each of its bytes.
+        """The time that keeping the 16-bit weight too would save, for each of its bytes."""
+        lost_us = sum(calls * span.loss_us for case in self._cases for span, calls in case)
+        return lost_us / self.high_precision_bytes
 
-        A microsecond matters less in a longer call, so ranges above `_RIDGE_M` count for less.
-        """
-        return (
-            sum(span.loss_us / max(span.bucket.m / _RIDGE_M, 1) for span in self.ranges)
-            / self.high_precision_bytes
+    @property
+    def saving(self) -> float:
+        """The time that both weights would save against BF16 alone, for each byte of the 16-bit one."""
+        saved_us = sum(calls * span.saving_us for case in self._cases for span, calls in case)
+        return saved_us / self.high_precision_bytes
+
+    def build(
+        self, weights: Weights, high_precision: Tensor | None, fp8: Weight | None, bias: Tensor | None
+    ) -> Linear:
+        """The layer, which keeps these `weights`. It makes a copy that it is not given from the other."""
+        policy = Policy(
+            self.mode,
+            self.invariant,
+            fallback=weights != "fp8",
+            only_16_bits=weights == "bf16" and self.ever_runs_fp8,
         )
+        return Linear._build(self.problem, policy, high_precision, fp8, bias)
 
 
-def second_copies(plans: dict[str, Plan], memory_budget: float) -> set[str]:
+def choose_weights(
+    plans: Mapping[str, Plan],
+    memory_budget: float | None,
+    rounded: Collection[str] = (),
+    first: Collection[str] = (),
+) -> dict[str, Weights]:
+    """Which copies of its weight each layer keeps.
+
+    With no budget given, a layer that needs its 16-bit weight gets both copies if the default budget has
+    room, and otherwise stays in BF16. The `rounded` layers came in FP8, and keep that copy wherever it can
+    run. Second copies go to the `first` layers before any other.
+    """
+    in_fp8 = {n: plan for n, plan in plans.items() if plan.wins_in_fp8 or (n in rounded and plan.has_fp8)}
+    if memory_budget is None:
+        memory_budget = DEFAULT_MEMORY_BUDGET
+        needy = [name for name, plan in in_fp8.items() if plan.needs_16_bits and name not in rounded]
+        in_fp8, first = {name: plan for name, plan in in_fp8.items() if name not in needy}, set(first)
+        spare = sum(memory_budget * plan.high_precision_bytes - plan.fp8_bytes for plan in in_fp8.values())
+        for name in sorted(needy, key=lambda name: -plans[name].saving):
+            plan = plans[name]
+            if (cost := plan.fp8_bytes + (1 - memory_budget) * plan.high_precision_bytes) <= spare:
+                in_fp8[name], spare = plan, spare - cost
+                first.add(name)
+    both = second_copies(in_fp8, memory_budget, first)
+    return {name: "both" if name in both else "fp8" if name in in_fp8 else "bf16" for name in plans}
+
+
+def second_copies(plans: Mapping[str, Plan], memory_budget: float, first: Collection[str] = ()) -> set[str]:
     """Which of these FP8 layers also keep a 16-bit weight: those that gain most, while the budget lasts."""
     if math.isinf(memory_budget):
         return {name for name, plan in plans.items() if plan.gain}
     allowed = round(memory_budget * sum(plan.high_precision_bytes for plan in plans.values()))
     spare = allowed - sum(plan.fp8_bytes for plan in plans.values())
     chosen = set()
-    for name, plan in sorted(plans.items(), key=lambda item: -item[1].gain):
+    for name, plan in sorted(plans.items(), key=lambda item: (item[0] not in first, -item[1].gain)):
         if plan.gain and plan.high_precision_bytes <= spare:
             chosen.add(name)
             spare -= plan.high_precision_bytes

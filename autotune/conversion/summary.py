@@ -7,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Literal
 
 from torch import nn
 
@@ -15,11 +14,9 @@ from autotune._choice import Choice
 from autotune._resolve.buckets import Bucket
 from autotune._sizes import memory_size
 from autotune.conversion import sites
-from autotune.conversion.plan import Plan, RangeChoices
+from autotune.conversion.plan import DEFAULT_MEMORY_BUDGET, MAX_LOSS, Plan, RangeChoices, Weights
 from autotune.layers.linear import Linear
 from autotune.models.shape import join_names
-
-Weights = Literal["fp8", "bf16", "both"]
 
 
 @dataclass(frozen=True)
@@ -77,7 +74,7 @@ def summarize(
     left: Mapping[str, str],
     fused: Sequence[str],
     bytes_before: int,
-    memory_budget: float,
+    memory_budget: float | None,
     errors: Mapping[str, float] | None = None,
 ) -> Summary:
     """`plans` has the layers that were replaced, and `left` says why each of the others was not."""
@@ -102,9 +99,10 @@ def summarize(
         both = {layer.name for layer in layers if layer.weights == "both"}
         used = sum(plan.fp8_bytes for plan in in_fp8.values())
         used += sum(plan.high_precision_bytes for path, plan in in_fp8.items() if path in both)
+        budget = DEFAULT_MEMORY_BUDGET if memory_budget is None else memory_budget
         notes.append(
             f"The FP8 layers take {memory_size(used)}, {used / in_bf16:.0%} of their {memory_size(in_bf16)} "
-            f"in BF16; memory_budget is {memory_budget:.0%}."
+            f"in BF16; memory_budget is {budget:.0%}."
         )
     return Summary(tuple(layers), bytes_before, model_bytes(model), tuple(notes))
 
@@ -121,7 +119,13 @@ def _reason(weights: Weights | None, plan: Plan) -> str:
         return "invariant, so one kernel at every M"
     if weights == "fp8":
         return "no room for a second copy" if plan.gain else "BF16 would gain nothing"
-    return "each is faster at some M" if plan.wins_in_fp8 else "BF16 is the choice at every M"
+    if not plan.ever_runs_fp8:
+        return "BF16 is the choice at every M"
+    if weights == "both":
+        return "each is faster at some M"
+    if not plan.wins_in_fp8:
+        return "BF16 is the choice at every M that it runs"
+    return f"FP8 alone would lose over {MAX_LOSS:.0%}, and there is no room for both"
 
 
 def _lines(summary: Summary) -> Iterator[str]:
@@ -152,6 +156,12 @@ def _lines(summary: Summary) -> Iterator[str]:
 
 def _details(layer: LayerSummary) -> Iterator[str]:
     if not any(span.fp8.precision == "fp8" for span in layer._ranges):
+        return
+    if layer.weights == "bf16" and any(span.best.precision == "fp8" for span in layer._ranges):
+        for mode, found in groupby(layer._ranges, lambda span: span.mode):
+            spans = groupby(found, lambda span: span.best.precision)
+            if wins := ", ".join(f"M={_extent(run)}" for precision, run in spans if precision == "fp8"):
+                yield f"  {mode}: FP8 would win at {wins}"
         return
     for mode, found in groupby(layer._ranges, lambda span: span.mode):
         ranges = list(found)

@@ -12,7 +12,7 @@ from autotune._choice import Choice
 from autotune._errors import InputError
 from autotune._resolve.dispatch_table import make_problem
 from autotune.layers.quantized_input import QuantizedInput
-from autotune.layers.weight_copies import WeightCopies
+from autotune.layers.weight_copies import Policy, WeightCopies
 from autotune.runtime import legacy_ops  # noqa: F401 (importing it registers its ops)
 from autotune.runtime import linear as runtime
 from autotune.runtime.runner import Runner
@@ -49,12 +49,8 @@ class Linear(WeightCopies):
             raise InputError(f"from_linear takes a torch.nn.Linear, not {type(linear).__name__}")
         n, k = linear.weight.shape
         problem = make_problem(n, k, recipe, precise, input_scale is not None)
-        device = linear.weight.device
-        layer = cls._without_weight(
-            problem, mode, fallback, bool(invariant), linear.bias, input_scale, device
-        )
-        layer._set_weight(linear.weight)
-        return layer
+        policy = Policy(mode, bool(invariant), fallback)
+        return cls._build(problem, policy, linear.weight, None, linear.bias, input_scale)
 
     def forward(self, x: Tensor | QuantizedInput, choice: Choice | None = None) -> Tensor:
         """`y[..., N]` from `x[..., K]`. A `choice` from `autotune.lookup` overrides the layer's own."""

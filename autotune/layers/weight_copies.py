@@ -5,7 +5,8 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Self
+from dataclasses import replace
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -13,13 +14,24 @@ from torch import Tensor, nn
 from autotune._errors import AutotuneError, AutotuneWarning, InputError
 from autotune._resolve.dispatch_table import make_problem
 from autotune.layers.dispatch import upgrade
-from autotune.runtime.dispatch import Dispatch
-from autotune.runtime.handle import DTYPES, Handle, parse_handle, with_dtype
+from autotune.runtime.dispatch import Dispatch, pin
+from autotune.runtime.handle import DTYPES, Handle, Range, parse_handle, with_dtype
 from autotune.runtime.linear import call_before_use
 from autotune.runtime.producers import static_scale
 from autotune_kernels.internals import write_count
 from autotune_kernels.problem import Problem
 from autotune_kernels.reference import FP8, Weight, dequantize_weight, quantize_weight
+
+_BF16_AT_EVERY_M = ((Range(None, (), prefers_bf16=True),),)
+
+
+class Policy(NamedTuple):
+    """Which choices a layer may take. Without `fallback` it runs FP8 wherever it can."""
+
+    mode: str | None
+    invariant: bool
+    fallback: bool
+    only_16_bits: bool = False
 
 
 class WeightCopies(nn.Module):
@@ -36,53 +48,41 @@ class WeightCopies(nn.Module):
     _mode: str | None
     _fallback: bool
     _invariant: bool
+    _only_16_bits: bool = False
     _dispatch: Dispatch
     _dtype: torch.dtype
     _device: torch.device
     _watch: _WriteWatch | None = None  # on `weight`, while the layer has both copies
 
     @classmethod
-    def _from_copies(
+    def _build(
         cls,
         problem: Problem,
-        mode: str | None,
-        invariant: bool,
-        fp8: Weight,
+        policy: Policy,
         high_precision: Tensor | None,
+        fp8: Weight | None,
         bias: Tensor | None,
+        input_scale: float | Tensor | None = None,
     ) -> Self:
-        """A layer that holds these very tensors. With no 16-bit weight, it runs FP8 at every M."""
-        device = fp8.values.device
-        plain = make_problem(problem.n, problem.k, problem.recipe, problem.precise, problem.static)
-        layer = cls._without_weight(
-            plain, mode, high_precision is not None, invariant, bias, fp8.input_scale, device
-        )
-        layer._bind(getattr(torch, problem.dtype), device, layer._fallback)
-        layer._store_weight(high_precision)
-        layer.weight_fp8, layer.weight_scale = fp8.values, fp8.scale
-        layer._finish_update()
-        return layer
-
-    @classmethod
-    def _without_weight(
-        cls,
-        problem: Problem,
-        mode: str | None,
-        fallback: bool,
-        invariant: bool,
-        bias: Tensor | None,
-        input_scale: float | Tensor | None,
-        device: torch.device,
-    ) -> Self:
+        """A layer from either copy of its weight, or both. It holds the very tensors, and copies the bias."""
+        device = high_precision.device if fp8 is None else fp8.values.device  # type: ignore[union-attr]
         layer = cls()
         layer.out_features, layer.in_features = problem.n, problem.k
-        layer._problem, layer._mode, layer._fallback, layer._invariant = problem, mode, fallback, invariant
+        layer._problem = make_problem(problem.n, problem.k, problem.recipe, problem.precise, problem.static)
+        layer._mode, layer._invariant, layer._fallback, layer._only_16_bits = policy
         layer.register_buffer("weight_fp8", None)
         layer.register_buffer("weight_scale", None)
-        if input_scale is not None:
+        if (input_scale := input_scale if fp8 is None else fp8.input_scale) is not None:
             input_scale = static_scale(input_scale, torch.device("cpu")).to(device)
         layer.register_buffer("input_scale", input_scale)
         layer.register_parameter("bias", None if bias is None else _frozen(bias.clone()))
+        if fp8 is None:
+            layer._set_weight(high_precision)
+            return layer
+        layer._bind(getattr(torch, problem.dtype), device, policy.fallback)
+        layer._store_weight(high_precision)
+        layer.weight_fp8, layer.weight_scale = fp8.values, fp8.scale
+        layer._finish_update()
         return layer
 
     def _high_precision_weight(self) -> Tensor:
@@ -140,7 +140,7 @@ class WeightCopies(nn.Module):
         if self._device.type == "cuda":
             torch.cuda.current_stream(self._device).synchronize()
 
-    def _set_weight(self, weight: Tensor) -> None:
+    def _set_weight(self, weight: object) -> None:
         """Takes a new 16-bit weight, and keeps the copies of it that the choices use."""
         if not isinstance(weight, Tensor):
             raise InputError(f"the weight must be a tensor, not {type(weight).__name__}")
@@ -172,6 +172,8 @@ class WeightCopies(nn.Module):
     def _bind(self, dtype: torch.dtype, device: torch.device, fallback: bool) -> None:
         """Looks up the layer's choices for this dtype and device."""
         handle = Handle(with_dtype(self._problem, dtype), self._mode, self._invariant)
+        if self._only_16_bits:
+            handle = replace(pin(handle, device, fallback), tables=_BF16_AT_EVERY_M)
         self._dispatch = Dispatch(handle, device, self.bias is not None, fallback)
         if self._invariant and self._dispatch.uses_bf16 and device.type == "cuda":
             message = "no FP8 kernel runs here, so an invariant layer runs a row at a time, which is slow"
@@ -239,7 +241,10 @@ class WeightCopies(nn.Module):
         # `torch.load` may have mapped the tensors to another device, or run on another kind of GPU.
         self._device = next(t.device for t in (self.weight, self.weight_fp8) if t is not None)
         fallback = self._fallback and self.weight is not None
-        self._dispatch = Dispatch(parse_handle(handle), self._device, self.bias is not None, fallback)
+        if self._only_16_bits:
+            self._bind(self._dtype, self._device, fallback)
+        else:
+            self._dispatch = Dispatch(parse_handle(handle), self._device, self.bias is not None, fallback)
         if self._dispatch.uses_fp8:
             self._fp8_weight()
         self._finish_update()

@@ -115,7 +115,7 @@ def test_a_fixed_mode_needs_no_copy_for_the_other(gpu):
 def test_the_summary_reads_as_a_whole(gpu):
     gpu.tune(SQUARE, few=50.0)
     model = stack(SQUARE, SQUARE, SQUARE, SQUARE, (64, 128))
-    summary = autotune.convert(model, mode="graph", filter=lambda name, layer: name != "2")
+    summary = autotune.convert(model, mode="graph", filter=lambda name, layer: name != "2", memory_budget=0.6)
     assert summary.untuned == ((64, 128),)
     assert str(summary).splitlines() == [
         "Linear layers: 3 in FP8, 0 in FP8 and BF16, 1 in BF16, 1 left alone.",
@@ -172,13 +172,13 @@ def test_each_old_weight_is_freed_before_the_next_layer_is_built(gpu, monkeypatc
     gpu.tune(SQUARE)
     model = stack(*[SQUARE] * 4)
     old, alive = [weakref.ref(layer.weight.untyped_storage()) for layer in model], []
-    build = autotune.Linear.from_linear
+    build = autotune.Linear._build
 
     def counting(*args, **options):
         alive.append(sum(storage() is not None for storage in old))
         return build(*args, **options)
 
-    monkeypatch.setattr(autotune.Linear, "from_linear", counting)
+    monkeypatch.setattr(autotune.Linear, "_build", counting)
     autotune.convert(model, samples=rows(2))
     assert alive == [4, 3, 2, 1]
 
@@ -292,6 +292,11 @@ def test_strict_mode_refuses_before_any_change(gpu, monkeypatch):
         ({"memory_budget": "60%"}, "memory_budget is a share"),
         ({"memory_budget": -1}, "memory_budget is a share"),
         ({"memory_budget": float("nan")}, "memory_budget is a share"),
+        ({"m": 16}, "m takes a list"),
+        ({"m": []}, "no value of M"),
+        ({"m": [1, 0.5]}, "whole number"),
+        ({"traffic": {1: 2}}, "traffic must be the path"),
+        ({"traffic": "absent.json"}, "cannot read absent.json"),
         ({"filter": "mlp"}, "filter must be a function"),
         ({"include": ["lm_head"]}, "include takes"),
         ({"max_error": 0.1}, "needs samples"),

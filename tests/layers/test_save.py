@@ -92,7 +92,8 @@ def test_a_model_converted_with_no_gpu_is_saved_in_fp8_for_one(gpu, tmp_path):
     assert source[0].weight_fp8 is None
     gpu.device = h100
     gpu.tune(SQUARE, few=50.0)
-    assert weights(autotune.load(model, tmp_path)) == ["fp8"]
+    assert weights(autotune.load(model, tmp_path)) == ["bf16"]
+    assert weights(autotune.load(model, tmp_path, memory_budget=0.6)) == ["fp8"]
 
 
 def test_a_large_model_is_sharded(monkeypatch, tmp_path):

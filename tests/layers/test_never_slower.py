@@ -1,0 +1,88 @@
+"""`convert` weighs FP8 against staying in BF16, over the values of M that a layer will run."""
+
+import copy
+import json
+
+import pytest
+import torch
+
+import autotune
+from layers.tiny import IDS, LLAMA_SHAPES, causal_lm, reasons, rows, same_state, stack, weights
+
+SQUARE = (128, 128)
+
+
+@pytest.fixture
+def wins_at_one(gpu):
+    """BF16 takes 40 us at every M."""
+    gpu.tune(SQUARE, one=20.0, few=50.0, many=50.0)
+
+
+@pytest.mark.parametrize(("few", "expected"), [(41.0, "fp8"), (41.5, "bf16")])
+def test_a_default_accepts_a_loss_of_three_percent_at_most(gpu, few, expected):
+    gpu.tune(SQUARE, few=few)
+    assert weights(autotune.convert(stack(SQUARE))) == [expected]
+
+
+def test_a_layer_that_stays_in_bf16_is_exact_at_every_m_and_says_why(gpu, wins_at_one):
+    model = stack(SQUARE)
+    plain = copy.deepcopy(model)
+    summary = autotune.convert(model)
+    assert "would lose over 3%" in reasons(summary)["0"] and "graph: FP8 would win at M=1\n" in str(summary)
+    for twin in (model, copy.deepcopy(model), copy.deepcopy(model).half().bfloat16()):
+        assert twin[0].weight_fp8 is None
+    assert all(torch.equal(model(x), plain(x)) for x in (rows(1), rows(8))) and gpu.launched == []
+
+
+def test_a_loss_that_was_never_timed_is_not_accepted(gpu):
+    gpu.tune(SQUARE, modes=["graph"])
+    assert weights(autotune.convert(stack(SQUARE))) == ["bf16"]
+    assert weights(autotune.convert(stack(SQUARE), mode="graph")) == ["fp8"]
+
+
+def test_room_that_other_layers_make_goes_to_the_layer_that_fp8_helps_most(gpu):
+    gpu.tune((2048, 128))
+    gpu.tune(SQUARE, one=35.0, few=50.0, many=50.0)
+    gpu.tune((64, 256), one=10.0, few=50.0, many=50.0)
+    summary = autotune.convert(stack((2048, 128), SQUARE, (64, 256)))
+    assert weights(summary) == ["fp8", "bf16", "both"] and "slower than BF16" not in str(summary)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"m": [1]}, "fp8"),
+        ({"m": [1, 8]}, "bf16"),
+        ({"m": [1, 8], "memory_budget": 0.6}, "fp8"),
+        ({"m": [1, 8], "memory_budget": 2}, "both"),
+        ({"m": [8, 300], "memory_budget": 0.5}, "bf16"),
+        ({"samples": rows(1)}, "fp8"),
+        ({"samples": [rows(1), rows(8)]}, "bf16"),
+        ({"samples": rows(8), "memory_budget": 2}, "bf16"),
+        ({"samples": rows(8), "m": [1]}, "fp8"),
+    ],
+)
+def test_only_the_m_that_are_named_or_sampled_count(wins_at_one, options, expected):
+    assert weights(autotune.convert(stack(SQUARE), **options)) == [expected]
+
+
+@pytest.mark.parametrize(("n", "calls", "expected"), [(128, 2, "fp8"), (128, 9, "bf16"), (64, 1, "bf16")])
+def test_recorded_calls_are_weighed_by_their_number(wins_at_one, tmp_path, n, calls, expected):
+    shapes = [{"n": n, "k": 128, "m": m, "calls": count} for m, count in ((1, 1), (8, calls))]
+    path = tmp_path / "traffic.json"
+    path.write_text(json.dumps({"format": "fp8-autotune-traffic", "version": 1, "shapes": shapes}))
+    assert weights(autotune.convert(stack(SQUARE), traffic=path)) == [expected]
+
+
+def test_a_decoders_sample_stands_for_its_decode_steps_too(gpu):
+    gpu.tune(*LLAMA_SHAPES, one=50.0)
+    assert set(weights(autotune.convert(causal_lm(), samples=IDS))) == {"bf16", None}
+    assert set(weights(autotune.convert(causal_lm().model, samples=IDS))) == {"fp8"}
+
+
+def test_the_decision_is_saved(gpu, wins_at_one, tmp_path):
+    gpu.tune((256, 128))
+    source, model = stack(SQUARE, (256, 128)), stack(SQUARE, (256, 128))
+    assert weights(autotune.convert(source)) == ["bf16", "fp8"]
+    autotune.save(source, tmp_path)
+    assert weights(autotune.load(model, tmp_path)) == ["bf16", "fp8"] and same_state(model, source)
