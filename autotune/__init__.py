@@ -15,6 +15,7 @@ from autotune._lookup import lookup, reload
 if TYPE_CHECKING:
     from autotune import extend, ops
     from autotune.checkpoints.load import load
+    from autotune.checkpoints.quantizer import QuantizationConfig
     from autotune.checkpoints.save import save
     from autotune.conversion.convert import convert
     from autotune.conversion.recording import record
@@ -27,6 +28,7 @@ __all__ = [
     "Choice",
     "InputError",
     "Linear",
+    "QuantizationConfig",
     "convert",
     "extend",
     "load",
@@ -40,6 +42,7 @@ __all__ = [
 
 _LAZY = {
     "Linear": "autotune.layers.linear",
+    "QuantizationConfig": "autotune.checkpoints.quantizer",
     "convert": "autotune.conversion.convert",
     "load": "autotune.checkpoints.load",
     "record": "autotune.conversion.recording",

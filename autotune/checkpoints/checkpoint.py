@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from collections.abc import Container, Sequence
 from pathlib import Path
 
 import torch
@@ -12,60 +12,44 @@ from torch import Tensor
 from autotune._errors import InputError
 from autotune.checkpoints.manifest import EXTRAS, read_manifest
 from autotune.checkpoints.tensor_files import TensorFiles
+from autotune.conversion.stored_fp8 import QUANTIZATION_NAMES, StoredFp8
+from autotune.layers.fp8_tensor import Fp8Tensor
 from autotune.models.configs import local_config
-from autotune.models.quantization import implied_scheme
-from autotune_kernels.problem import GROUP, cdiv, pad_k
-from autotune_kernels.reference import FP8, Weight, dequantize_weight
-
-_WEIGHT_SCALES = ("weight_scale", "weight_scale_inv")  # both multiply
-_INPUT_SCALES = ("input_scale", "activation_scale")
-_ZERO_POINTS = ("weight_zero_point", "input_zero_point")
-# These describe an FP8 KV cache or output, or a cap on dynamic scales. A 16-bit model has no use for them.
-_UNUSED = ("k_scale", "v_scale", "q_scale", "kv_scale", "prob_scale", "output_scale", "input_scale_ub")
-QUANTIZATION_NAMES = frozenset((*_WEIGHT_SCALES, *_INPUT_SCALES, *_ZERO_POINTS, *_UNUSED))
-
-_DEQUANTIZED_ROWS = 8 * GROUP
-
-
-@dataclass(frozen=True)
-class Fp8Layer:
-    """A layer's checked scales, laid out as the kernels take them. Its values are still on disk."""
-
-    n: int
-    k: int
-    recipe: str
-    scale: Tensor
-    input_scale: Tensor | None
+from autotune.models.quantization import implied_scheme, rotates_at_run_time
 
 
 class Checkpoint:
-    """The tensors say which layers are FP8, so the formats' lists of ignored layers need no reading."""
+    """The tensors say which layers are FP8, so the formats' lists of ignored layers need no reading.
 
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self.folder = as_folder(folder)
-        if not os.path.isdir(self.folder):  # noqa: PTH112 (Path's method raises for a name that is too long)
+    Opening it checks every FP8 layer. `paths` and `quantization` replace the folder's own files and config.
+    """
+
+    def __init__(self, folder: Path, paths: Sequence[Path] = (), quantization: object = None) -> None:
+        self.folder = folder
+        if not os.path.isdir(folder):  # noqa: PTH112 (Path's method raises for a name that is too long)
             raise InputError(
-                f"{self.folder} is not a folder; for a model on the Hub, pass the folder that "
+                f"{folder} is not a folder; for a model on the Hub, pass the folder that "
                 "huggingface_hub.snapshot_download returns"
             )
-        self.files = TensorFiles(self.folder)
-        self.manifest = read_manifest(self.folder)
+        self.files = TensorFiles(folder, paths)
+        self.manifest = read_manifest(folder)
         self.saved = self.manifest.layers if self.manifest else {}
         has_extras = any(layer.high_precision for layer in self.saved.values())
-        self._extras = TensorFiles(self.folder / EXTRAS) if has_extras else None
+        self._extras = TensorFiles(folder / EXTRAS) if has_extras else None
 
-        recipe, static, notes = (
-            (None, False, ()) if self.manifest else implied_scheme(local_config(self.folder).quantization)
-        )
+        quantization = None if self.manifest else quantization or local_config(folder).quantization
+        recipe, static, notes = implied_scheme(quantization)
         if notes:
-            raise InputError(f"cannot load {self.folder}: {' '.join(notes)}")
-        keys = [key for key, entry in self.files.entries.items() if entry.dtype.startswith("F8")]
-        keys = [key for key in keys if key.rpartition(".")[2] not in QUANTIZATION_NAMES]
-        if not keys:
-            raise InputError(f"{self.folder} holds no FP8 weight: load it as usual and use autotune.convert")
+            raise self.fault(" ".join(notes))
+        if rotates_at_run_time(quantization):
+            raise self.fault(
+                "its transform_config rotates activations at run time, which these layers cannot"
+            )
+        if not (keys := fp8_keys(self.files)):
+            raise InputError(f"{folder} holds no FP8 weight: load it as usual and use autotune.convert")
         self.layers = {key.removesuffix(".weight"): self._layer(key, recipe, static) for key in keys}
 
-    def _layer(self, key: str, recipe: str | None, static: bool) -> Fp8Layer:
+    def _layer(self, key: str, recipe: str | None, static: bool) -> StoredFp8:
         path, entry = key.removesuffix(".weight"), self.files.entries[key]
         if entry.dtype != "F8_E4M3" or len(entry.shape) != 2 or path == key:
             raise self.fault(f"{key} is {entry.dtype} {list(entry.shape)}, not a layer's E4M3 [N, K] weight")
@@ -78,61 +62,45 @@ class Checkpoint:
                 raise self.fault(f"{EXTRAS}/ lacks the 16-bit copy of {key}")
         if recipe is None:
             raise self.fault(f"{key} is FP8, but no quantization config or manifest says how it is scaled")
-        for name in _ZERO_POINTS:
-            if f"{path}.{name}" in self.files.entries and self.files.read(f"{path}.{name}").float().any():
-                raise self.fault(f"{path}.{name} is not zero, and only symmetric FP8 is supported")
-        n, k = entry.shape
-        recipe, scale = self._laid_out(path, self._scale(path, _WEIGHT_SCALES), n, k, recipe)
-        input_scale = None
-        if static and recipe == "tensorwise":
-            input_scale = self._scale(path, _INPUT_SCALES).reshape(-1)
-            if len(input_scale) != 1 or not input_scale > 0:
-                raise self.fault(f"the static activation scale of {path} is not one positive number")
-        return Fp8Layer(n, k, recipe, scale, input_scale)
-
-    def _scale(self, path: str, names: tuple[str, ...]) -> Tensor:
-        keys = [f"{path}.{name}" for name in names if f"{path}.{name}" in self.files.entries]
-        if len(keys) != 1:
-            raise self.fault(f"{path} needs one of {' and '.join(names)}, and has {len(keys)}")
-        stored = self.files.read(keys[0])
-        scale = stored.to(torch.float32, copy=True)
-        if not stored.is_floating_point() or not (scale.isfinite() & (scale >= 0)).all():
-            raise self.fault(f"{keys[0]} must hold finite floating-point scales, none negative")
-        return scale
-
-    def _laid_out(self, path: str, scale: Tensor, n: int, k: int, recipe: str) -> tuple[str, Tensor]:
-        grid = cdiv(n, GROUP), cdiv(k, GROUP)
-        if recipe == "blockwise":
-            if [size for size in scale.shape if size != 1] == [size for size in grid if size != 1]:
-                return recipe, scale.reshape(grid)
-        elif scale.numel() == 1:
-            return recipe, scale.reshape(1).repeat(n)
-        elif scale.shape in ((n,), (n, 1)):
-            return "rowwise", scale.reshape(n)
-        raise self.fault(f"the scale of {path} is {list(scale.shape)}, which does not fit a {recipe} {n}x{k}")
+        names = [name for name in ("weight", *QUANTIZATION_NAMES) if f"{path}.{name}" in self.files.entries]
+        try:
+            return StoredFp8(
+                path, {name: self.files.read(f"{path}.{name}") for name in names}, recipe, static
+            )
+        except InputError as error:
+            raise self.fault(str(error)) from None
 
     def fault(self, message: str) -> InputError:
         return InputError(f"cannot load {self.folder}: {message}")
 
-    def fp8_weight(self, path: str, device: torch.device) -> Weight:
-        layer = self.layers[path]
-        values = torch.zeros(layer.n, pad_k(layer.k), dtype=torch.uint8, device=device)
-        values[:, : layer.k] = self.files.read(f"{path}.weight").view(torch.uint8)
-        return Weight(values.view(FP8), layer.scale.to(device), layer.input_scale)
+    def keys(self, model_keys: Container[str]) -> list[str]:
+        """Without the scales, which travel with their weights. A model may have a tensor of such a name."""
+        entries, keys = self.files.entries, []
+        for key, entry in entries.items():
+            scales = [key + end for end in ("_scale", "_scale_inv") if key + end in entries]
+            is_weight = key in model_keys or key.endswith(".weight")
+            if is_weight and any(s not in model_keys for s in scales) and not entry.dtype.startswith("F8"):
+                raise self.fault(f"{key} has a scale, but is {entry.dtype} and not E4M3")
+            if key in model_keys or key.rpartition(".")[2] not in QUANTIZATION_NAMES:
+                keys.append(key)
+        return keys
 
-    def high_precision_weight(self, path: str, fp8: Weight, dtype: torch.dtype) -> Tensor:
-        """The 16-bit weight that `save` kept, or else `fp8` dequantized a few rows at a time."""
-        layer = self.layers[path]
-        weight = torch.empty(layer.n, layer.k, dtype=dtype, device=fp8.values.device)
-        if self._extras and path in self.saved and self.saved[path].high_precision:
-            return weight.copy_(self._extras.read(f"{path}.weight"))
-        scales = fp8.scale.split(_DEQUANTIZED_ROWS // (GROUP if layer.recipe == "blockwise" else 1))
-        chunks = zip(
-            weight.split(_DEQUANTIZED_ROWS), fp8.values.split(_DEQUANTIZED_ROWS), scales, strict=True
-        )
-        for out, values, scale in chunks:
-            out.copy_(dequantize_weight(Weight(values, scale), layer.k))
-        return weight
+    def read(self, key: str, dtype: torch.dtype) -> Tensor:
+        """An FP8 weight comes as an `Fp8Tensor` of `dtype`. Any may be mapped from the file: copy it."""
+        layer = self.layers.get(key.removesuffix(".weight"))
+        return self.files.read(key) if layer is None else layer.tensor(dtype)
+
+    def with_saved_copy(self, path: str, weight: Fp8Tensor) -> Fp8Tensor:
+        """The weight with the 16-bit copy that `save` kept of it, if it kept one."""
+        if not (self._extras and path in self.saved and self.saved[path].high_precision):
+            return weight
+        kept = self._extras.read(f"{path}.weight").to(weight.device, weight.dtype, copy=True)
+        return Fp8Tensor.of(weight.fp8, kept, weight.encoding._replace(rounded=False), weight.dtype)
+
+
+def fp8_keys(files: TensorFiles) -> list[str]:
+    keys = [key for key, entry in files.entries.items() if entry.dtype.startswith("F8")]
+    return [key for key in keys if key.rpartition(".")[2] not in QUANTIZATION_NAMES]
 
 
 def as_folder(folder: object) -> Path:

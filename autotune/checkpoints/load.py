@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 import os
-from dataclasses import replace
+from functools import partial
 from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
 from autotune._errors import InputError
-from autotune._resolve.dispatch_table import make_problem
-from autotune._resolve.sources import sources
-from autotune.checkpoints.checkpoint import Checkpoint
-from autotune.checkpoints.matching import match
+from autotune.checkpoints.checkpoint import Checkpoint, as_folder
+from autotune.checkpoints.fp8_layers import Fp8Layers
+from autotune.checkpoints.manifest import NESTED
+from autotune.checkpoints.matching import Match, match
 from autotune.checkpoints.meta_buffers import computed_buffers
+from autotune.checkpoints.model_state import ModelState, model_state
 from autotune.conversion import sites
-from autotune.conversion.gated_mlp import fuse_mlps
 from autotune.conversion.options import Options
-from autotune.conversion.plan import Plan, Weights, choose_weights
-from autotune.conversion.summary import Summary, model_bytes, summarize
+from autotune.conversion.sources import Source
+from autotune.conversion.summary import Summary, model_bytes
+from autotune.conversion.usage import Usage
+from autotune.layers.fp8_tensor import Fp8Tensor
 from autotune.layers.linear import Linear
-from autotune.runtime.handle import DTYPES
-from autotune.runtime.invariance import check_invariant
 
 
 @torch.no_grad()
@@ -36,6 +36,7 @@ def load(
     invariant: bool | None = None,
     memory_budget: float | None = None,
     warm_up: bool = True,
+    drop_in: bool = False,
 ) -> Summary:
     """Fills the model from an FP8 safetensors checkpoint, in place, and returns a summary to print.
 
@@ -43,46 +44,30 @@ def load(
     a model built on the meta device needs one. The other arguments are those of `convert`. Left out, they
     are as they were when `save` wrote the folder, or else as `convert` has them.
     """
-    options = Options(precise, mode, invariant, memory_budget, warm_up)
-    checkpoint = Checkpoint(folder)
+    options = Options(precise, mode, invariant, memory_budget, warm_up, drop_in, Usage(None, None))
+    root = as_folder(folder)
+    checkpoint = Checkpoint(root / NESTED if os.path.isdir(root / NESTED) else root)  # noqa: PTH112
     sites.check_model(model)
     device = _target(model, device)
-    found = match(model, checkpoint)
-    buffers = computed_buffers(model, set(map(id, found.tensors.values())))
-    plans = {name: _plan(model, name, checkpoint, device, options) for name in found.swaps}
-
-    weights: dict[str, Weights] = {}
-    budget = options.memory_budget
-    if budget is None and checkpoint.manifest:
-        budget = checkpoint.manifest.memory_budget
-        weights = {name: "bf16" for name, layer in checkpoint.saved.items() if layer.only_16_bits}
-    # A layer that was saved with its 16-bit weight, and has no use for FP8 here, needs no second copy.
-    unrounded = {name for name, layer in checkpoint.saved.items() if layer.high_precision}
-    undecided = {name: plan for name, plan in plans.items() if name not in weights}
-    weights |= choose_weights(undecided, budget, plans.keys() - unrounded, unrounded)
+    state = model_state(model, checkpoint)
+    found = match(model, checkpoint, state)
+    buffers = computed_buffers(model, set(map(id, found.tensors.values())), state.buffers)
+    devices = {path: device or _device_of(model.get_submodule(path)) for path in found.swaps}
+    layers = Fp8Layers(checkpoint, devices, partial(_source, model, state, found), options)
 
     bytes_before = model_bytes(model)
     for buffer, value in buffers:
-        _fill(buffer, value, device)
-    for key, tensor in found.tensors.items():
-        name = key.removesuffix(".weight")
-        if name in checkpoint.layers:
-            fp8 = checkpoint.fp8_weight(name, device or tensor.device)
-            _fill(tensor, checkpoint.high_precision_weight(name, fp8, tensor.dtype), device)
-        else:
-            _fill(tensor, checkpoint.files.read(key), device)
-    for name, plan in plans.items():
-        # A model on the CPU may be moved to a GPU later, so it keeps the checkpoint's own FP8 values.
-        in_transit = plan.gpu is None and not sources().disabled
-        layer = _layer(checkpoint, name, plan, weights[name], in_transit)
-        if options.warm_up:
-            layer._warm_up()
-        sites.swap(model, found.swaps[name], layer)
+        _fill(buffer, value, device, buffer.dtype)
+    _untie(model, state, found)
+    held = model.state_dict(keep_vars=True)
+    for key in (*found.tensors, *found.untied):
+        _fill(
+            held[key], state.tensors[key], device, torch.float32 if key in state.in_fp32 else held[key].dtype
+        )
+    summary = layers.install(model, found.left, bytes_before, copy=True)
     if device is not None:
         model.to(device)
-    fused = fuse_mlps(model, options.warm_up)
-    by_path = {found.swaps[name][0]: plan for name, plan in plans.items()}
-    return summarize(model, by_path, found.left, fused, bytes_before, budget)
+    return summary
 
 
 def _target(model: nn.Module, device: str | torch.device | None) -> torch.device | None:
@@ -99,42 +84,35 @@ def _target(model: nn.Module, device: str | torch.device | None) -> torch.device
     return target
 
 
-def _plan(
-    model: nn.Module, name: str, checkpoint: Checkpoint, device: torch.device | None, options: Options
-) -> Plan:
-    old, stored, saved = model.get_submodule(name), checkpoint.layers[name], checkpoint.saved.get(name)
-    if isinstance(old, Linear):
-        dtype, old_device = old._dtype, old._device
-    else:
-        dtype, old_device = old.get_parameter("weight").dtype, old.get_parameter("weight").device
-    precise = bool(saved and saved.precise) if options.precise is None else options.precise
-    problem = make_problem(stored.n, stored.k, stored.recipe, precise, stored.input_scale is not None)
-    problem = replace(problem, dtype=DTYPES[dtype], bias=old.bias is not None)
-    invariant = bool(saved and saved.invariant) if options.invariant is None else bool(options.invariant)
-    if invariant:
-        check_invariant(problem)
-    return Plan(problem, device or old_device, options.mode or (saved.mode if saved else None), invariant)
+def _device_of(layer: nn.Module) -> torch.device:
+    return layer._device if isinstance(layer, Linear) else layer.get_parameter("weight").device
 
 
-def _layer(checkpoint: Checkpoint, name: str, plan: Plan, weights: Weights, in_transit: bool) -> Linear:
-    dtype = getattr(torch, plan.problem.dtype)
-    fp8 = checkpoint.fp8_weight(name, plan.device)
-    high_precision = checkpoint.high_precision_weight(name, fp8, dtype) if weights != "fp8" else None
-    bias = checkpoint.files.read(f"{name}.bias").to(plan.device, dtype) if plan.problem.bias else None
-    layer = plan.build(weights, high_precision, fp8, bias)
-    if weights == "bf16" and not in_transit:
-        layer.weight_fp8 = layer.weight_scale = None
-        layer._finish_update()
-    return layer
+def _source(model: nn.Module, state: ModelState, found: Match, path: str) -> Source:
+    layer, name = model.get_submodule(path), found.swaps[path]
+    bias = None if layer.bias is None else state.tensors[f"{name}.bias"]
+    return Source(state.tensors[f"{name}.weight"].to(sites.dtype_of(layer)), bias)
 
 
-def _fill(tensor: Tensor, value: Tensor, device: torch.device | None) -> None:
+def _untie(model: nn.Module, state: ModelState, found: Match) -> None:
+    for key in found.untied:
+        path, _, name = key.rpartition(".")
+        tied = model.get_parameter(key)
+        setattr(model.get_submodule(path), name, nn.Parameter(torch.empty_like(tied), tied.requires_grad))
+    if found.untied:
+        vars(sites.uncompiled(model))["all_tied_weights_keys"] = state.ties
+
+
+def _fill(tensor: Tensor, value: Tensor, device: torch.device | None, dtype: torch.dtype) -> None:
     """The tensor stays the same object, so whatever is tied to it follows."""
-    if device is None or tensor.device == device:
+    device = device or tensor.device
+    if isinstance(value, Fp8Tensor):
+        value = value.to(device).dequantize()
+    if (tensor.device, tensor.dtype) == (device, dtype):
         with torch.inference_mode(tensor.is_inference()), torch.no_grad():
             tensor.copy_(value)
         return
-    moved = value.to(device, tensor.dtype, copy=True)
+    moved = value.to(device, dtype, copy=True)
     if not tensor.is_meta:
         tensor.data = moved
         return

@@ -12,6 +12,8 @@ from autotune_kernels.problem import RECIPES
 
 # Engines load every safetensors file at the top of a checkpoint, so our extra files go in this subfolder.
 EXTRAS = "autotune"
+# Where the whole checkpoint goes, if the folder itself is in the layout of another library.
+NESTED = f"{EXTRAS}/checkpoint"
 FORMAT, VERSION = "fp8-autotune checkpoint", 1
 _NAME = "manifest.json"
 _STORED_NAMES = {"high_precision": "wide"}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -12,17 +12,23 @@ from autotune._errors import InputError
 from autotune_kernels.internals import with_tensors
 
 
-def computed_buffers(model: nn.Module, stored: Collection[int]) -> list[tuple[Tensor, Tensor]]:
+def computed_buffers(
+    model: nn.Module, stored: Collection[int], known: Mapping[str, Tensor]
+) -> list[tuple[Tensor, Tensor]]:
     """Each meta buffer whose id is not in `stored`, with its value. The model is not changed.
 
-    A transformers model computes them, rotary frequencies for one, in its `_init_weights`.
+    Those that are not `known` by name are left to the `_init_weights` of a transformers model around them.
     """
-    found = {}
+    found = {
+        id(buffer): (buffer, known[name])
+        for name, buffer in model.named_buffers()
+        if buffer.is_meta and name in known and known[name].shape == buffer.shape
+    }
     for path, module in model.named_modules():
         lacking = {
             name: buffer
             for name, buffer in module.named_buffers(recurse=False)
-            if buffer.is_meta and id(buffer) not in stored
+            if buffer.is_meta and id(buffer) not in stored and id(buffer) not in found
         }
         if not lacking:
             continue

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,10 +29,10 @@ class Entry(NamedTuple):
 class TensorFiles:
     """Opening checks every file's header and length, and reads no tensor."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, paths: Sequence[Path] = ()) -> None:
         self.entries: dict[str, Entry] = {}
         self._files: dict[Path, Any] = {}
-        for path in _paths(folder):
+        for path in paths or _paths(folder):
             self._files[path] = file = _open(path)
             for key in file.keys():  # noqa: SIM118 (it is not a dict)
                 if key in self.entries:

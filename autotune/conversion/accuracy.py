@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from autotune._errors import InputError
+from autotune.conversion.sources import Source, source_of
+from autotune.layers.fp8_tensor import Fp8Tensor
 from autotune_kernels import reference
 from autotune_kernels.problem import GROUP, Problem
 
@@ -35,7 +38,9 @@ def measure(model: nn.Module, problems: Mapping[str, Problem], samples: object) 
     if isinstance(samples, str | bytes) or not isinstance(samples, Iterable):
         raise InputError(f"samples must be inputs of the model, not a {type(samples).__name__}")
     decodes = _is_decoder(model)
-    meters = {path: _Meter(problem, decodes) for path, problem in problems.items()}
+    meters = {
+        path: _Meter(problem, partial(source_of, model, path), decodes) for path, problem in problems.items()
+    }
     hooks = [
         model.get_submodule(path).register_forward_hook(meter, with_kwargs=True)
         for path, meter in meters.items()
@@ -88,20 +93,28 @@ def _run(model: nn.Module, sample: Any, number: int) -> None:
 class _Meter:
     """A forward hook that adds up one layer's squared relative errors, and notes its values of M."""
 
-    def __init__(self, problem: Problem, decodes: bool) -> None:
-        self._problem, self._decodes = problem, decodes
+    def __init__(self, problem: Problem, source: Callable[[], Source], decodes: bool) -> None:
+        self._problem, self._source, self._decodes = problem, source, decodes
         self.ms: set[int] = set()
         self.squares, self.tokens = 0.0, 0
 
     def __call__(self, layer: Any, args: tuple[Tensor, ...], keywords: dict[str, Tensor], y: Tensor) -> None:
         (x,) = (*args, *keywords.values())
-        weight = reference.quantize_weight(layer.weight, self._problem.recipe)
+        held, bias = (None if tensor is None else tensor.to(x.device) for tensor in self._source())
+        assert held is not None
+        if isinstance(held, Fp8Tensor):
+            static = held.encoding.input_scale
+            weight = held.fp8._replace(
+                input_scale=None if static is None else held.fp8_scale.new_tensor([static])
+            )
+        else:
+            weight = reference.quantize_weight(held, self._problem.recipe)
         inputs, outputs = x.reshape(-1, self._problem.k), y.reshape(-1, self._problem.n)
         if len(inputs):
             self.ms |= {len(inputs), len(x)} if self._decodes and x.dim() == 3 else {len(inputs)}
         for rows, wanted in zip(inputs.split(_CHUNK), outputs.split(_CHUNK), strict=True):
             with torch.autocast(x.device.type, enabled=False):
-                errors = self._squared_errors(rows, wanted, weight, layer.bias)
+                errors = self._squared_errors(rows, wanted, weight, bias)
             sizes = torch.linalg.vector_norm(wanted, dim=1, dtype=torch.float32).square()
             # Padding can give rows of zeros or NaN, which have no relative error.
             counted = sizes.isfinite() & (sizes > 0)
@@ -111,7 +124,7 @@ class _Meter:
     def _squared_errors(
         self, rows: Tensor, wanted: Tensor, weight: reference.Weight, bias: Tensor | None
     ) -> Tensor:
-        quantized = reference.quantize_input(rows, self._problem.scaling)
+        quantized = reference.quantize_input(rows, self._problem.scaling, weight.input_scale)
         scales = weight.scale.split(_CHUNK // GROUP if self._problem.blockwise else _CHUNK)
         errors = rows.new_zeros(len(rows), dtype=torch.float32)
         for first, scale in zip(range(0, self._problem.n, _CHUNK), scales, strict=True):

@@ -5,19 +5,22 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Literal
 
 from torch import nn
 
 from autotune._errors import InputError
 from autotune._resolve.dispatch_table import make_problem
-from autotune.conversion import sites
+from autotune.conversion import placement, sites
 from autotune.conversion.accuracy import measure
-from autotune.conversion.gated_mlp import fuse_mlps
 from autotune.conversion.options import Options, Selection
-from autotune.conversion.plan import Plan, Weights, choose_weights
+from autotune.conversion.plan import Plan, choose_weights
+from autotune.conversion.replacing import replace_layers
+from autotune.conversion.sources import loaded_scheme, release_compressed_tensors, source_of
 from autotune.conversion.summary import Summary, model_bytes, summarize
 from autotune.conversion.usage import Usage
+from autotune.layers.fp8_tensor import Fp8Tensor
 from autotune.layers.linear import Linear
 from autotune.runtime.handle import DTYPES
 from autotune.runtime.invariance import check_invariant
@@ -38,6 +41,7 @@ def convert(
     samples: object = None,
     max_error: float | None = None,
     warm_up: bool = True,
+    drop_in: bool = False,
 ) -> Summary:
     """Replaces the model's `nn.Linear` layers with `Linear`, in place, and returns a summary to print.
 
@@ -47,10 +51,10 @@ def convert(
     at the values of M in `m`, the `traffic` file or `samples`, or else at any M. `samples` are inputs of the
     model: each layer's relative error is measured on them, and a layer over `max_error` is left alone.
     `warm_up` compiles every kernel now, so that no request does. `invariant` is that of `Linear.from_linear`.
+    With `drop_in`, every layer has a `weight` and the state of an `nn.Linear`, even if it holds only FP8.
     """
-    options = Options(precise, mode, invariant, memory_budget, warm_up)
+    options = Options(precise, mode, invariant, memory_budget, warm_up, drop_in, Usage(m, traffic))
     selection = Selection(filter, include, samples, max_error)
-    usage = Usage(m, traffic)
     sites.check_model(model)
     any_problem = make_problem(1, 1, recipe, False)
     if invariant:
@@ -59,23 +63,25 @@ def convert(
     if not paths:
         raise InputError(f"{type(model).__name__} holds no nn.Linear layer")
     left = _left_alone(model, paths, selection)
-    plans = {path: _plan(model, path, recipe, options) for path in paths if path not in left}
+    plans, rounded = {}, set()
+    for path in (path for path in paths if path not in left):
+        plans[path], came_in_fp8 = _plan(model, path, recipe, options)
+        if came_in_fp8:
+            rounded.add(path)
 
     problems = {path: plan.problem for path, plan in plans.items()}
     measured = {} if selection.samples is None else measure(model, problems, selection.samples)
     for path, problem in problems.items():
         error, sampled = measured.get(path, (0.0, ()))
-        plans[path] = replace(plans[path], mixes=usage.mixes(problem.n, problem.k, sampled))
+        plans[path] = replace(plans[path], mixes=options.usage.mixes(problem.n, problem.k, sampled))
         if selection.max_error is not None and not error <= selection.max_error:
             left[path] = f"its error is over max_error, {selection.max_error:.2%}"
             del plans[path]
 
-    weights = choose_weights(plans, options.memory_budget)
+    weights = choose_weights(plans, options.memory_budget, rounded)
     bytes_before = model_bytes(model)
-    # Layers that drop their 16-bit weight go first, smallest first, to free memory for converting the rest.
-    for path in sorted(plans, key=lambda path: (weights[path] != "fp8", plans[path].high_precision_bytes)):
-        _replace(model, paths[path], plans[path], weights[path], options.warm_up)
-    fused = fuse_mlps(model, options.warm_up)
+    fused = replace_layers(model, plans, weights, partial(source_of, model), options)
+    release_compressed_tensors(model)
     errors = None if selection.samples is None else {path: found.error for path, found in measured.items()}
     return summarize(model, plans, left, fused, bytes_before, options.memory_budget, errors)
 
@@ -86,15 +92,20 @@ def _left_alone(model: nn.Module, paths: dict[str, sites.Paths], selection: Sele
     left, unusable = {}, {}
     for path, names in paths.items():
         layer = model.get_submodule(path)
+        in_fp8 = loaded_scheme(layer) is not None
         if isinstance(layer, Linear):
             left[path] = "it was converted before"
         elif not isinstance(layer, nn.Linear):
             left[path] = f"a {type(layer).__name__} is not an nn.Linear"
-        elif reason := selection.why_not(model, names, layer) or sites.why_fixed(model, names):
+        elif sites.is_adapter(model, path):
+            left[path] = "it is part of an adapter"
+        elif reason := selection.why_not(model, names, layer, by_role=not in_fp8) or sites.why_fixed(
+            model, names
+        ):
             left[path] = reason
-        elif layer.weight.is_meta:
+        elif layer.weight.is_meta and not placement.is_offloaded(layer):
             unusable[path] = "its weight is on the meta device, and has no values"
-        elif layer.weight.dtype not in DTYPES:
+        elif layer.weight.dtype not in DTYPES and not in_fp8:
             unusable[path] = f"its weight is {layer.weight.dtype}, not bfloat16 or float16"
         elif path in ties:
             left[path] = f"its weight is tied to {ties[path]}"
@@ -105,20 +116,13 @@ def _left_alone(model: nn.Module, paths: dict[str, sites.Paths], selection: Sele
     return left | unusable
 
 
-def _plan(model: nn.Module, path: str, recipe: str, options: Options) -> Plan:
-    layer = model.get_submodule(path)
-    weight = layer.get_parameter("weight")
-    n, k = weight.shape
-    problem = make_problem(n, k, recipe, bool(options.precise))
-    problem = replace(problem, dtype=DTYPES[weight.dtype], bias=layer.bias is not None)
-    return Plan(problem, weight.device, options.mode, bool(options.invariant))
-
-
-def _replace(model: nn.Module, paths: sites.Paths, plan: Plan, weights: Weights, warm: bool) -> None:
-    """The old layer is replaced only after the new one has run, so a failure leaves a working model."""
-    linear = model.get_submodule(paths[0])
-    assert isinstance(linear, nn.Linear)
-    layer = plan.build(weights, linear.weight, None, linear.bias)
-    if warm:
-        layer._warm_up()
-    sites.swap(model, paths, layer)
+def _plan(model: nn.Module, path: str, recipe: str, options: Options) -> tuple[Plan, bool]:
+    """Also whether the layer is in FP8 already."""
+    source = source_of(model, path)
+    problem = source.problem(recipe, bool(options.precise))
+    if options.invariant:
+        check_invariant(problem)
+    plan = Plan(
+        problem, placement.running_device(model.get_submodule(path)), options.mode, bool(options.invariant)
+    )
+    return plan, isinstance(source.weight, Fp8Tensor)

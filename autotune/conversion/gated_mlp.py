@@ -11,6 +11,7 @@ from torch.nn import functional
 from autotune import ops
 from autotune.conversion.gated_pattern import Parts, gated_parts
 from autotune.conversion.sites import is_hooked
+from autotune.layers.drop_in import DropInLinear
 from autotune.layers.linear import Linear
 from autotune.runtime.linear import silu_mul_linear
 from autotune_kernels.internals import children_of, has_global_hooks
@@ -63,10 +64,10 @@ class GatedForward:
     __code__ = __call__.__code__  # `torch.export` reads this from the `forward` of the module it is given
 
 
-def _may_fuse(layer: nn.Module) -> TypeGuard[Linear]:
+def _may_fuse(layer: Any) -> TypeGuard[Linear]:
     # The fused kernel rounds differently from the separate steps, and a call that needs a gradient or has a
     # hook takes those. So an invariant layer always takes them.
-    return type(layer) is Linear and not layer._invariant and layer._dispatch.uses_fp8
+    return type(layer) in (Linear, DropInLinear) and not layer._invariant and layer._dispatch.uses_fp8
 
 
 def _may_fuse_call(down: Linear, gate: Tensor, up: Tensor) -> bool:
@@ -82,6 +83,7 @@ def _run_fused(down: Linear, gate: Tensor, up: Tensor) -> Tensor | None:
     """None if the layer runs no FP8 kernel at this M."""
     if not (m := gate.numel() // down.in_features):
         return None
+    down._follow_weight()
     runner, unready = down._dispatch.best.select(m, True)
     if unready is not None:
         down._run_silu_mul(unready, gate, up)

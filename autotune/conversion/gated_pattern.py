@@ -10,7 +10,6 @@ from torch import fx, nn
 from torch.nn import functional
 
 from autotune.conversion.sites import is_hooked
-from autotune.layers.linear import Linear
 from autotune_kernels.internals import children_of, with_children
 
 
@@ -23,7 +22,7 @@ class Parts(NamedTuple):
 
 
 def gated_parts(module: nn.Module) -> Parts | None:
-    layers = [child for child in module.children() if isinstance(child, nn.Linear | Linear)]
+    layers = [child for child in module.children() if isinstance(child, nn.Linear)]
     others = [child for child in module.children() if child not in layers]
     # Beside its layers such an MLP holds at most its activation, which the fused kernel will not call.
     if len(layers) not in (2, 3) or len(others) > 1 or any(is_hooked(o) or children_of(o) for o in others):

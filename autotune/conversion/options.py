@@ -1,14 +1,17 @@
-"""The arguments of `convert` and `load`, checked before anything is changed."""
+"""The arguments of `convert`, `load` and `QuantizationConfig`, checked before anything is changed."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from torch import nn
 
 from autotune._errors import InputError
 from autotune._resolve.dispatch_table import MODES
+from autotune.conversion.plan import DEFAULT_MEMORY_BUDGET
+from autotune.conversion.usage import Usage
 from autotune.models.roles import role
 
 
@@ -21,11 +24,20 @@ class Options:
     invariant: bool | None
     memory_budget: float | None
     warm_up: bool
+    drop_in: bool
+    usage: Usage
 
     def __post_init__(self) -> None:
         if self.mode not in (None, *MODES):
             raise InputError(f"mode must be 'graph', 'eager' or None, not {self.mode!r}")
         _check_share("memory_budget", self.memory_budget, "the layers' BF16 size, such as 0.6")
+
+    @property
+    def bytes_per_weight(self) -> float:
+        """The most that the FP8 layers can take on average, second copies included."""
+        return min(
+            max(2 * (DEFAULT_MEMORY_BUDGET if self.memory_budget is None else self.memory_budget), 1), 3
+        )
 
 
 @dataclass(frozen=True)
@@ -47,9 +59,11 @@ class Selection:
         if self.max_error is not None and self.samples is None:
             raise InputError("max_error needs samples: inputs of the model to measure the error on")
 
-    def why_not(self, model: nn.Module, paths: Iterable[str], linear: nn.Linear) -> str | None:
+    def why_not(
+        self, model: nn.Module, paths: Iterable[str], linear: Any, by_role: bool = True
+    ) -> str | None:
         for path in paths:
-            if (kind := role(model, path)) and kind not in self.include:
+            if by_role and (kind := role(model, path)) and kind not in self.include:
                 return f"a {kind}, where rounding changes what is picked"
             if self.filter is not None and not self.filter(path, linear):
                 return "the filter left it out"

@@ -9,18 +9,14 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 import torch
-from torch import Tensor
 
 from autotune._choice import Choice
 from autotune._resolve.buckets import Bucket
 from autotune.conversion.usage import Mix
-from autotune.layers.linear import Linear
-from autotune.layers.weight_copies import Policy
 from autotune.runtime.dispatch import look_up, modes_of, pin, spans
 from autotune.runtime.handle import Handle
 from autotune_kernels.device import Device
 from autotune_kernels.problem import Problem
-from autotune_kernels.reference import Weight
 
 Weights = Literal["fp8", "bf16", "both"]
 
@@ -147,18 +143,6 @@ class Plan:
         """The time that both weights would save against BF16 alone, for each byte of the 16-bit one."""
         saved_us = sum(calls * span.saving_us for case in self._cases for span, calls in case)
         return saved_us / self.high_precision_bytes
-
-    def build(
-        self, weights: Weights, high_precision: Tensor | None, fp8: Weight | None, bias: Tensor | None
-    ) -> Linear:
-        """The layer, which keeps these `weights`. It makes a copy that it is not given from the other."""
-        policy = Policy(
-            self.mode,
-            self.invariant,
-            fallback=weights != "fp8",
-            only_16_bits=weights == "bf16" and self.ever_runs_fp8,
-        )
-        return Linear._build(self.problem, policy, high_precision, fp8, bias)
 
 
 def choose_weights(

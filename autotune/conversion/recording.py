@@ -15,7 +15,6 @@ import torch
 from torch import Tensor, nn
 
 from autotune._errors import AutotuneError, AutotuneWarning, InputError
-from autotune.layers.linear import Linear
 from autotune.models.traffic import check_row
 from autotune.models.traffic_writer import Calls, add_calls, writable_target
 from autotune_kernels.internals import has_values, set_global_hook
@@ -71,7 +70,7 @@ def _counting(calls: Counter[tuple[int, int, int]]) -> Iterator[None]:
 
 def _count(module: nn.Module, args: object, y: object) -> None:
     """M is taken from the output, which is a tensor even if the input was quantized or given by keyword."""
-    if torch.compiler.is_dynamo_compiling() or not isinstance(module, nn.Linear | Linear):
+    if torch.compiler.is_dynamo_compiling() or not isinstance(module, nn.Linear):
         return
     if not isinstance(y, Tensor) or not has_values(y):
         return

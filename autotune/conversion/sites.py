@@ -9,11 +9,20 @@ from collections.abc import Hashable, Iterator
 from functools import cache
 from types import CodeType
 
+import torch
 from torch import Tensor, nn
 
 from autotune._errors import InputError
+from autotune.conversion.placement import hook_of, is_on_disk
+from autotune.conversion.sources import loaded_scheme
+from autotune.layers.drop_in import DropInLinear
+from autotune.layers.fp8_tensor import Fp8Tensor
 from autotune.layers.linear import Linear
-from autotune_kernels.internals import has_hooks, tensors_of
+from autotune.layers.write_watch import WatchedParameter
+from autotune_kernels.internals import children_of, has_hooks, tensors_of
+
+ON_DISK = "it is offloaded to disk"
+_WRAPPED = "_orig_mod"
 
 Paths = tuple[str, ...]
 """Every name under which a model holds one layer. Names keep no layer alive, so replacing one frees it."""
@@ -22,24 +31,38 @@ Paths = tuple[str, ...]
 def check_model(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise InputError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
-    if isinstance(model, nn.Linear | Linear):
+    if isinstance(model, nn.Linear):
         raise InputError("a lone layer is not a model: use Linear.from_linear, or put it in an nn.Sequential")
 
 
 def linear_sites(model: nn.Module) -> list[Paths]:
     paths = defaultdict(list)
     for path, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, nn.Linear | Linear) or type(module).__name__ == "Conv1D":
+        if isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D":
             paths[module].append(path)
     return [tuple(names) for names in paths.values()]
 
 
 def shape_of(layer: nn.Module) -> tuple[int, int]:
     """N and K."""
-    if isinstance(layer, nn.Linear | Linear):
+    if isinstance(layer, nn.Linear):
         return layer.out_features, layer.in_features
     k, n = layer.get_parameter("weight").shape  # GPT-2's Conv1D
     return n, k
+
+
+def dtype_of(layer: nn.Module) -> torch.dtype:
+    return layer._dtype if isinstance(layer, Linear) else layer.get_parameter("weight").dtype
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    """The module that `torch.compile` wrapped, or else the model itself."""
+    return children_of(model).get(_WRAPPED, model)  # type: ignore[no-any-return]
+
+
+def plain_name(name: str) -> str:
+    """A path or a key as it would be with no module compiled."""
+    return ".".join(word for word in name.split(".") if word != _WRAPPED)
 
 
 def swap(model: nn.Module, paths: Paths, layer: Linear) -> None:
@@ -58,18 +81,32 @@ def why_fixed(model: nn.Module, paths: Paths) -> str | None:
     for path in paths:
         if reader := _weight_reader(model, path):
             return f"{reader} reads its weight"
-    if type(layer) not in (nn.Linear, Linear):
+    # Compressed-tensors patches the `forward` of its FP8 layers, and accelerate that of those it places.
+    in_fp8 = loaded_scheme(layer) is not None
+    if type(layer) not in (nn.Linear, Linear, DropInLinear) and not in_fp8:
         return f"a {type(layer).__name__} is not a plain nn.Linear"
-    if is_hooked(layer):
+    if has_hooks(layer) or (is_hooked(layer) and not in_fp8 and hook_of(layer) is None):
         return "it has hooks or a patched forward, which a new layer would lose"
-    if isinstance(layer, nn.Linear) and type(layer.weight) is not nn.Parameter:
+    if not isinstance(layer, Linear) and type(layer.weight) not in (nn.Parameter, Fp8Tensor):
         return f"its weight is a {type(layer.weight).__name__}, not a plain parameter"
+    if is_on_disk(layer):
+        return ON_DISK
     return "it is empty" if 0 in shape_of(layer) else None
+
+
+def is_adapter(model: nn.Module, path: str) -> bool:
+    """Whether the layer is part of a peft adapter, which is trained, saved and merged as it is."""
+    words = path.split(".")
+    holders = (model.get_submodule(".".join(words[:depth])) for depth in range(len(words)))
+    return any(
+        word in getattr(type(holder), "adapter_layer_names", ())
+        for holder, word in zip(holders, words, strict=True)
+    )
 
 
 def memory_of(tensor: Tensor) -> Hashable:
     """A key that is equal for tensors that are tied."""
-    if tensor.is_meta or type(tensor) not in (Tensor, nn.Parameter) or not tensor.numel():
+    if tensor.is_meta or type(tensor) not in (Tensor, nn.Parameter, WatchedParameter) or not tensor.numel():
         return id(tensor)
     return tensor.device, tensor.data_ptr()
 

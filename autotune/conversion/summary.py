@@ -15,6 +15,7 @@ from autotune._resolve.buckets import Bucket
 from autotune._sizes import memory_size
 from autotune.conversion import sites
 from autotune.conversion.plan import DEFAULT_MEMORY_BUDGET, MAX_LOSS, Plan, RangeChoices, Weights
+from autotune.layers.fp8_tensor import Fp8Tensor
 from autotune.layers.linear import Linear
 from autotune.models.shape import join_names
 
@@ -65,7 +66,9 @@ class Summary:
 
 def model_bytes(model: nn.Module) -> int:
     tensors = {sites.memory_of(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors.values())
+    return sum(
+        t.stored_bytes if isinstance(t, Fp8Tensor) else t.numel() * t.element_size() for t in tensors.values()
+    )
 
 
 def summarize(
@@ -108,7 +111,7 @@ def summarize(
 
 
 def _weights(layer: Linear) -> Weights:
-    return "fp8" if layer.weight is None else "bf16" if layer.weight_fp8 is None else "both"
+    return "fp8" if layer._high_precision_copy() is None else "bf16" if layer.weight_fp8 is None else "both"
 
 
 def _reason(weights: Weights | None, plan: Plan) -> str:

@@ -4,24 +4,27 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor, nn
 
 from autotune._errors import AutotuneError, AutotuneWarning, InputError
 from autotune._resolve.dispatch_table import make_problem
+from autotune.layers.callers import is_saving_checkpoint, library_reads_weight
 from autotune.layers.dispatch import upgrade
+from autotune.layers.fp8_tensor import Encoding, Fp8Tensor, whole
+from autotune.layers.rounding import dequantize, finish_writes, requantize, write_in_place
+from autotune.layers.write_watch import WatchedParameter, WriteWatch, watchable
 from autotune.runtime.dispatch import Dispatch, pin
 from autotune.runtime.handle import DTYPES, Handle, Range, parse_handle, with_dtype
 from autotune.runtime.linear import call_before_use
 from autotune.runtime.producers import static_scale
-from autotune_kernels.internals import write_count
 from autotune_kernels.problem import Problem
-from autotune_kernels.reference import FP8, Weight, dequantize_weight, quantize_weight
+from autotune_kernels.reference import FP8, Weight, quantize_weight
 
+_FP8_STATE = ("weight_fp8", "weight_scale", "input_scale")
 _BF16_AT_EVERY_M = ((Range(None, (), prefers_bf16=True),),)
 
 
@@ -34,83 +37,120 @@ class Policy(NamedTuple):
     only_16_bits: bool = False
 
 
-class WeightCopies(nn.Module):
+class Watch(Protocol):
+    def differs(self, weight: Tensor | None) -> bool: ...
+
+
+class WeightCopies(nn.Linear):
     """Holds the copies that the bound choices use. `Linear` adds the forward pass."""
 
-    weight: nn.Parameter | None
-    bias: nn.Parameter | None
+    bias: nn.Parameter | None  # type: ignore[assignment]
     weight_fp8: Tensor | None
     weight_scale: Tensor | None
     input_scale: Tensor | None
-    out_features: int
-    in_features: int
     _problem: Problem
     _mode: str | None
     _fallback: bool
     _invariant: bool
     _only_16_bits: bool = False
+    _rounded: bool = False  # whether the 16-bit copy was made from the FP8 one
     _dispatch: Dispatch
     _dtype: torch.dtype
     _device: torch.device
-    _watch: _WriteWatch | None = None  # on `weight`, while the layer has both copies
+    _expected: tuple[int, torch.dtype, torch.device, str]
+    """K, the dtype, the device and autocast's name for it. One attribute costs a call less than four."""
+    _watch: Watch | None = None  # on `weight`, while the layer has both copies
+    _is_hf_initialized = True  # or transformers would give it random values inside a model that it builds
+
+    def __init__(self) -> None:
+        nn.Module.__init__(self)
+        self._parameters.update(weight=None, bias=None)
+        self._buffers.update(dict.fromkeys(_FP8_STATE))
 
     @classmethod
     def _build(
         cls,
         problem: Problem,
         policy: Policy,
-        high_precision: Tensor | None,
-        fp8: Weight | None,
+        weight: Tensor,
         bias: Tensor | None,
         input_scale: float | Tensor | None = None,
     ) -> Self:
-        """A layer from either copy of its weight, or both. It holds the very tensors, and copies the bias."""
-        device = high_precision.device if fp8 is None else fp8.values.device  # type: ignore[union-attr]
+        """A layer that shares `weight` and copies `bias`. Of an `Fp8Tensor` it keeps the FP8 values."""
         layer = cls()
         layer.out_features, layer.in_features = problem.n, problem.k
         layer._problem = make_problem(problem.n, problem.k, problem.recipe, problem.precise, problem.static)
         layer._mode, layer._invariant, layer._fallback, layer._only_16_bits = policy
-        layer.register_buffer("weight_fp8", None)
-        layer.register_buffer("weight_scale", None)
-        if (input_scale := input_scale if fp8 is None else fp8.input_scale) is not None:
-            input_scale = static_scale(input_scale, torch.device("cpu")).to(device)
+        if input_scale is not None:
+            input_scale = static_scale(input_scale, torch.device("cpu")).to(weight.device)
         layer.register_buffer("input_scale", input_scale)
-        layer.register_parameter("bias", None if bias is None else _frozen(bias.clone()))
-        if fp8 is None:
-            layer._set_weight(high_precision)
-            return layer
-        layer._bind(getattr(torch, problem.dtype), device, policy.fallback)
-        layer._store_weight(high_precision)
-        layer.weight_fp8, layer.weight_scale = fp8.values, fp8.scale
-        layer._finish_update()
+        layer.register_parameter("bias", None if bias is None else frozen(bias.clone()))
+        layer._set_weight(weight)
         return layer
 
-    def _high_precision_weight(self) -> Tensor:
+    @property
+    def weight(self) -> Any:
+        """The 16-bit copy, or None. A library such as peft needs a tensor, and gets one on the FP8 copy."""
         weight = self._parameters["weight"]
-        return (
-            dequantize_weight(self._fp8_weight(), self.in_features).to(self._dtype)
-            if weight is None
-            else weight
+        if weight is not None or torch.compiler.is_compiling() or not library_reads_weight():
+            return weight
+        encoding = Encoding(self.in_features, self._problem.recipe)
+        stand_in: Any = frozen(Fp8Tensor.of(self._fp8_weight(), None, encoding, self._dtype))
+        stand_in.on_assignment = self._set_weight
+        return stand_in
+
+    @weight.setter
+    def weight(self, weight: Tensor) -> None:
+        self._set_weight(weight)
+
+    def reset_parameters(self) -> None:
+        fresh = nn.Linear(
+            self.in_features, self.out_features, self.bias is not None, self._device, self._dtype
         )
+        self.weight, self.bias = fresh.weight, fresh.bias
+
+    def _high_precision_copy(self) -> Tensor | None:
+        return self._parameters["weight"]
+
+    def _has_fp8_copy(self) -> bool:
+        return self._buffers["weight_fp8"] is not None
+
+    def _fp8_copy(self) -> Weight | None:
+        return self._fp8_weight() if self._has_fp8_copy() else None
+
+    def _hold(self, high_precision: Tensor | None, fp8: Weight | None) -> None:
+        """Takes these two copies, which agree, in place of its own."""
+        if high_precision is not self._parameters["weight"]:
+            self._parameters["weight"] = None if high_precision is None else frozen(high_precision)
+        self.weight_fp8, self.weight_scale = (None, None) if fp8 is None else fp8[:2]
+        self._finish_update()
+
+    def _high_precision_weight(self) -> Tensor:
+        weight = self._high_precision_copy()
+        return dequantize(self._fp8_weight(), self.in_features, self._dtype) if weight is None else weight
 
     def _fp8_weight(self) -> Weight:
-        values, scale = self._buffers["weight_fp8"], self._buffers["weight_scale"]
+        buffers = self._buffers
+        values, scale = buffers["weight_fp8"], buffers["weight_scale"]
         if values is None or scale is None:
-            if self._is_capturing():
-                raise AutotuneError(
-                    "this layer has no FP8 weight yet: run the FP8 choice once before capturing"
-                )
-            values, scale, _ = quantize_weight(self._high_precision_weight(), self._problem.recipe)
-            self.weight_fp8, self.weight_scale = values, scale
-            self._finish_update()
-        return Weight(values, scale, self._buffers["input_scale"])
+            return self._make_fp8_copy()
+        # This is `Weight(...)` without the call of a Python function, which shows in the host's time.
+        return tuple.__new__(Weight, (values, scale, buffers["input_scale"]))
+
+    def _make_fp8_copy(self) -> Weight:
+        if self._is_capturing():
+            raise AutotuneError("this layer has no FP8 weight yet: run the FP8 choice once before capturing")
+        weight = self._high_precision_weight()
+        self._hold(weight, quantize_weight(weight.detach(), self._problem.recipe))
+        return self._fp8_weight()
 
     def _follow_weight(self) -> None:
         """Requantizes if the 16-bit weight was written to. It does so in place, so captured graphs see it."""
         weight = self._parameters["weight"]
         if self._watch is None or not self._watch.differs(weight):
             return
-        wanted = self._dtype, self._device, (self.out_features, self.in_features)
+        old = self._fp8_weight()
+        wanted = self._dtype, old.values.device, (self.out_features, self.in_features)
         if weight is None or (weight.dtype, weight.device, weight.shape) != wanted:
             raise AutotuneError(
                 "this layer's weight has changed its type, device or shape behind its back: "
@@ -118,12 +158,29 @@ class WeightCopies(nn.Module):
             )
         if self._is_capturing():
             raise AutotuneError("this layer's weight was written to: call the layer once before capturing")
-        values, scale, _ = self._fp8_weight()
-        with torch.inference_mode(values.is_inference()), torch.no_grad():
-            fresh = quantize_weight(weight, self._problem.recipe)
-            values.copy_(fresh.values)
-            scale.copy_(fresh.scale)
+        recipe, plain = self._problem.recipe, weight.detach()
+        write_in_place(
+            old, requantize(old, plain, recipe) if self._rounded else quantize_weight(plain, recipe)
+        )
         self._finish_update()
+
+    def _place(self) -> tuple[torch.dtype, torch.device]:
+        """The type and the device that the layer's tensors now have."""
+        held = self.weight_fp8 if (weight := self._high_precision_copy()) is None else weight
+        assert held is not None
+        return self._dtype, held.device
+
+    def _follow_move(self) -> None:
+        """Rebinds the choices to the copies that the layer has, if other code has moved or replaced them.
+
+        Accelerate and diffusers do so without calling `.to()`.
+        """
+        changed = self._watch is not None and self._watch.differs(self._parameters["weight"])
+        if changed or self._place() != (self._dtype, self._device):
+            has_fp8 = self.weight_fp8 is not None
+            fallback = self._high_precision_copy() is not None and (self._fallback or not has_fp8)
+            self._bind(*self._place(), fallback, has_fp8)
+            self._finish_update()
 
     def _is_capturing(self) -> bool:
         return self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
@@ -133,15 +190,13 @@ class WeightCopies(nn.Module):
         weight, values = self._parameters["weight"], self._buffers["weight_fp8"]
         self._watch = None
         if weight is not None and values is not None:
-            self._parameters["weight"] = weight = _watchable(weight)
-            self._watch = _WriteWatch(weight)
+            self._parameters["weight"] = weight = watchable(weight)
+            self._watch = WriteWatch(weight)
             call_before_use(values, self._follow_weight)
-        # A dependent launch may read the weight before earlier kernels, which write it, have finished.
-        if self._device.type == "cuda":
-            torch.cuda.current_stream(self._device).synchronize()
+        finish_writes(self._device)
 
     def _set_weight(self, weight: object) -> None:
-        """Takes a new 16-bit weight, and keeps the copies of it that the choices use."""
+        """Takes a new weight, and keeps the copies of it that the choices use."""
         if not isinstance(weight, Tensor):
             raise InputError(f"the weight must be a tensor, not {type(weight).__name__}")
         if weight.shape != (self.out_features, self.in_features):
@@ -151,34 +206,45 @@ class WeightCopies(nn.Module):
         self._bind(weight.dtype, weight.device, self._fallback)
         # The kernels would read a bias of another type, or on another device, as if it were right.
         if self.bias is not None and (self.bias.dtype, self.bias.device) != (self._dtype, self._device):
-            self._parameters["bias"] = _frozen(self.bias.to(self._device, self._dtype))
+            self._parameters["bias"] = frozen(self.bias.to(self._device, self._dtype))
         if self.input_scale is not None:
             self._buffers["input_scale"] = self.input_scale.to(self._device)
-        self._store_weight(weight)
-        self.weight_fp8 = self.weight_scale = None
+        self._rounded = False
+        if not isinstance(weight := whole(weight), Fp8Tensor):
+            self._hold(weight, None)
+        elif weight.encoding.recipe != self._problem.recipe:
+            self._hold(weight.dequantize(), None)
+        else:
+            kept = weight.dequantize() if self._dispatch.uses_bf16 else None
+            self._rounded = (
+                kept is None
+                or weight.high_precision is None
+                or torch.equal(kept, dequantize(weight.fp8, self.in_features, weight.dtype))
+            )
+            self._hold(kept, weight.fp8)
         self._keep_used_copies()
 
-    def _store_weight(self, weight: Tensor | None) -> None:
-        """Sets the 16-bit copy alone, whereas assigning to `weight` also renews the FP8 one."""
-        self._parameters["weight"] = None if weight is None else _frozen(weight)
-
     def _keep_used_copies(self) -> None:
-        if self._dispatch.uses_fp8:
-            self._fp8_weight()
-        if not self._dispatch.uses_bf16:
-            self._store_weight(None)
-        self._finish_update()
+        fp8 = self._fp8_weight() if self._dispatch.uses_fp8 else self._fp8_copy()
+        self._hold(self._high_precision_copy() if self._dispatch.uses_bf16 else None, fp8)
 
-    def _bind(self, dtype: torch.dtype, device: torch.device, fallback: bool) -> None:
-        """Looks up the layer's choices for this dtype and device."""
+    def _bind(self, dtype: torch.dtype, device: torch.device, fallback: bool, fp8: bool = True) -> None:
+        """Looks up the layer's choices for this dtype and device. Without `fp8`, they are all 16-bit."""
         handle = Handle(with_dtype(self._problem, dtype), self._mode, self._invariant)
-        if self._only_16_bits:
+        if self._only_16_bits or not fp8:
             handle = replace(pin(handle, device, fallback), tables=_BF16_AT_EVERY_M)
-        self._dispatch = Dispatch(handle, device, self.bias is not None, fallback)
+        self._take(Dispatch(handle, device, self.bias is not None, fallback), dtype)
         if self._invariant and self._dispatch.uses_bf16 and device.type == "cuda":
             message = "no FP8 kernel runs here, so an invariant layer runs a row at a time, which is slow"
             warnings.warn(message, AutotuneWarning, stacklevel=1)
-        self._dtype, self._device = dtype, device
+
+    def _take(self, dispatch: Dispatch, dtype: torch.dtype) -> None:
+        device = dispatch.device
+        self._dispatch, self._dtype, self._device = dispatch, dtype, device
+        self._expected = self.in_features, dtype, device, "cuda" if device.type == "cuda" else "cpu"
+
+    def _may_fall_back(self) -> bool:
+        return self._fallback and self._high_precision_copy() is not None
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
@@ -186,9 +252,9 @@ class WeightCopies(nn.Module):
         elif name == "bias":
             if value is not None and value.shape != (self.out_features,):
                 raise InputError(f"the bias must be [{self.out_features}], not {list(value.shape)}")
-            bias = None if value is None else _frozen(value.to(self._device, self._dtype, copy=True))
+            bias = None if value is None else frozen(value.to(self._device, self._dtype, copy=True))
             self._parameters["bias"] = bias
-            self._bind(self._dtype, self._device, self._fallback and self.weight is not None)
+            self._bind(self._dtype, self._device, self._may_fall_back())
             if self._dispatch.uses_fp8:
                 self._fp8_weight()  # the choices may be new, and a traced call cannot make this copy
         elif name == "input_scale":
@@ -200,12 +266,27 @@ class WeightCopies(nn.Module):
             self._buffers[name] = None if value is None else static_scale(value, self._device)
         else:
             super().__setattr__(name, value)
+            if name == "_hf_hook":
+                self._follow_accelerate()
+
+    def _follow_accelerate(self) -> None:
+        """Accelerate has placed the layer. It offloads only parameters, so an FP8 buffer would stay."""
+        weight = self._parameters["weight"]
+        if weight is not None and weight.is_meta:
+            if self._buffers["weight_fp8"] is not None:
+                self._hold(weight, None)
+                self._bind(self._dtype, self._device, fallback=True, fp8=False)
+        else:
+            self._follow_weight()
+            if self._place()[1].type != "meta":
+                self._follow_move()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self._follow_weight()
+        self._follow_move()
         target = fn(torch.empty(0, dtype=self._dtype, device=self._device))
         if (target.dtype, target.device) != (self._dtype, self._device):
-            self._bind(target.dtype, target.device, self._fallback and self.weight is not None)
+            self._bind(target.dtype, target.device, self._may_fall_back())
         # Viewed as integers, the FP8 values and scales are moved but not cast by `.half()` and the like.
         self._view_buffers(torch.uint8, torch.int32)
         try:
@@ -216,11 +297,9 @@ class WeightCopies(nn.Module):
         return self
 
     def _view_buffers(self, values_dtype: torch.dtype, scale_dtype: torch.dtype) -> None:
-        if self.weight_fp8 is not None and self.weight_scale is not None:
-            self.weight_fp8 = self.weight_fp8.view(values_dtype)
-            self.weight_scale = self.weight_scale.view(scale_dtype)
-        if self.input_scale is not None:
-            self._buffers["input_scale"] = self.input_scale.view(scale_dtype)
+        for name, buffer in self._buffers.items():
+            if buffer is not None and name in _FP8_STATE:
+                self._buffers[name] = buffer.view(values_dtype if name == "weight_fp8" else scale_dtype)
 
     def __getstate__(self) -> dict[str, Any]:
         self._follow_weight()
@@ -228,8 +307,8 @@ class WeightCopies(nn.Module):
         state.pop("_watch", None)
         state["_handle"] = state.pop("_dispatch").handle
         # `pickle` cannot read an FP8 tensor back, so the values are stored as bytes.
-        if self.weight_fp8 is not None:
-            state["_buffers"] = self._buffers | {"weight_fp8": self.weight_fp8.view(torch.uint8)}
+        if (values := self._buffers["weight_fp8"]) is not None:
+            state["_buffers"] = self._buffers | {"weight_fp8": values.view(torch.uint8)}
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -239,12 +318,13 @@ class WeightCopies(nn.Module):
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._view_buffers(FP8, torch.float32)
         # `torch.load` may have mapped the tensors to another device, or run on another kind of GPU.
-        self._device = next(t.device for t in (self.weight, self.weight_fp8) if t is not None)
-        fallback = self._fallback and self.weight is not None
-        if self._only_16_bits:
-            self._bind(self._dtype, self._device, fallback)
+        dtype, device = self._place()
+        if self._only_16_bits or dtype not in DTYPES:
+            self._bind(dtype, device, self._may_fall_back())
         else:
-            self._dispatch = Dispatch(parse_handle(handle), self._device, self.bias is not None, fallback)
+            self._take(
+                Dispatch(parse_handle(handle), device, self.bias is not None, self._may_fall_back()), dtype
+            )
         if self._dispatch.uses_fp8:
             self._fp8_weight()
         self._finish_update()
@@ -252,18 +332,31 @@ class WeightCopies(nn.Module):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         self._follow_weight()
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        if not keep_vars and isinstance(weight := self._parameters["weight"], WatchedParameter):
+            destination[prefix + "weight"] = weight.data
+        if self.weight_fp8 is not None and is_saving_checkpoint():
+            # A loader that knows nothing of FP8 would leave this layer with random values.
+            for name in _FP8_STATE:
+                destination.pop(prefix + name, None)
+            destination[prefix + "weight"] = self._high_precision_weight().data.cpu()
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         self._follow_weight()  # the state may hold nothing for this layer
         # A 16-bit weight, as `nn.Linear` saves it, gives both copies. They are written in place, so that
         # graphs which were captured before see them.
         weight = state_dict.get(prefix + "weight")
+        if isinstance(weight, Fp8Tensor):  # a drop-in layer's state
+            state_dict |= {
+                prefix + "weight_fp8": weight.fp8_values,
+                prefix + "weight_scale": weight.fp8_scale,
+            }
+            state_dict[prefix + "weight"] = weight = weight.dequantize()
         if weight is not None and weight.shape == (self.out_features, self.in_features):
             saved = state_dict.pop(prefix + "weight_fp8", None), state_dict.pop(prefix + "weight_scale", None)
             if self.weight_fp8 is not None:
                 values, scale, _ = self._fp8_copy_of(weight.detach().to(self._device), *saved)
                 state_dict[prefix + "weight_fp8"], state_dict[prefix + "weight_scale"] = values, scale
-            if self.weight is None:
+            if self._parameters["weight"] is None:
                 del state_dict[prefix + "weight"]
         elif weight is None and self.weight is not None and prefix + "weight_fp8" in state_dict:
             raise AutotuneError(
@@ -278,50 +371,18 @@ class WeightCopies(nn.Module):
         if values is not None and scale is not None:
             saved = Weight(values.to(self._device), scale.to(self._device))
             fits = (values.shape, scale.shape) == (own.values.shape, own.scale.shape)
-            if fits and torch.equal(dequantize_weight(saved, self.in_features).to(weight.dtype), weight):
+            if fits and torch.equal(dequantize(saved, self.in_features, weight.dtype), weight):
                 return saved
         return quantize_weight(weight, self._problem.recipe)
 
     def extra_repr(self) -> str:
-        held = {"fp8": self.weight_fp8, DTYPES[self._dtype]: self.weight}
+        held = {"fp8": self.weight_fp8, str(self._dtype).removeprefix("torch."): self._high_precision_copy()}
         copies = "+".join(name for name, weight in held.items() if weight is not None)
         invariant = ", invariant=True" if self._invariant else ""
-        return (
-            f"in_features={self.in_features}, out_features={self.out_features}, "
-            f"bias={self.bias is not None}, recipe={self._problem.recipe}, weights={copies}{invariant}"
-        )
+        return f"{super().extra_repr()}, recipe={self._problem.recipe}, weights={copies}{invariant}"
 
 
-class _WriteWatch:
-    """Notices a write to a weight without reading its values.
-
-    Torch's version counter shows a write in place, and the address shows `weight.data = other`.
-    """
-
-    __slots__ = ("_address", "_memory", "_weight", "_writes")
-
-    def __init__(self, weight: Tensor) -> None:
-        self._weight, self._writes, self._address = weight, write_count(weight), weight.data_ptr()
-        self._memory = weight.untyped_storage()  # kept, so that a later weight cannot get the same address
-
-    def differs(self, weight: Tensor | None) -> bool:
-        return (
-            weight is not self._weight
-            or write_count(weight) != self._writes
-            or weight.data_ptr() != self._address
-        )
-
-
-def _watchable(weight: nn.Parameter) -> nn.Parameter:
-    """A tensor made in inference mode counts no writes, so this gives an ordinary one on its memory."""
-    with suppress(RuntimeError):  # it has no counter
-        if write_count(weight) >= 0 and not weight.is_inference():
-            return weight
-    with torch.inference_mode(False):
-        alias = torch.empty(0, dtype=weight.dtype, device=weight.device)
-        alias.set_(weight.untyped_storage(), weight.storage_offset(), weight.shape, weight.stride())
-        return nn.Parameter(alias, requires_grad=False)
-
-
-def _frozen(tensor: Tensor) -> nn.Parameter:
-    return nn.Parameter(tensor.detach(), requires_grad=False)
+def frozen(tensor: Tensor) -> nn.Parameter:
+    return nn.Parameter(
+        tensor.data if isinstance(tensor, WatchedParameter) else tensor.detach(), requires_grad=False
+    )

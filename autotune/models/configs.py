@@ -14,7 +14,7 @@ from autotune.models.files import parse_json, read_text
 
 # A diffusers pipeline has no config of its own: its denoiser is the part worth tuning.
 _PLACES = ("config.json", "transformer/config.json", "unet/config.json")
-_MODELOPT_FILE = "hf_quant_config.json"
+MODELOPT_FILE = "hf_quant_config.json"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.json)", re.ASCII)
 
 
@@ -55,7 +55,7 @@ def _read(source: str, path: Path, find: Callable[[str], Path | None]) -> ModelC
     quantization = values.get("quantization_config") or values.get("compression_config")
     if not quantization and isinstance(text, dict):
         quantization = text.get("quantization_config")
-    if not quantization and (side_file := find(_MODELOPT_FILE)):
+    if not quantization and (side_file := find(MODELOPT_FILE)):
         quantization = _read_object(side_file).get("quantization")
     return ModelConfig(source, values, quantization or None)
 
@@ -83,7 +83,7 @@ def _on_hub(hub_id: str, name: str) -> Path | None:
     except errors.RepositoryNotFoundError:
         cause = "the Hugging Face Hub has no such model, or it is private"
     except Exception as error:  # the client passes on the errors of its HTTP library, which varies
-        if name == _MODELOPT_FILE and isinstance(error, errors.LocalEntryNotFoundError):
+        if name == MODELOPT_FILE and isinstance(error, errors.LocalEntryNotFoundError):
             return None  # offline, with a cached config: few models have this file
         cause = f"the Hugging Face Hub did not serve its {name}: {str(error).strip().partition(chr(10))[0]}"
     raise InputError(f"{hub_id} is not a file or folder here, and {cause}")

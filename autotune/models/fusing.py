@@ -25,6 +25,13 @@ _SAME_INPUT = {
 _CROSS_ATTENTION = re.compile(r"cross_?att|encoder_attn|attn2")
 
 
+def joined_with(path: str) -> set[str]:
+    """The paths of the layers that an engine may run as one with this one, which is among them."""
+    leaf = path.rpartition(".")[2]
+    siblings = [other for leaves in _SAME_INPUT if leaf in leaves for other in leaves]
+    return {path, *(path.removesuffix(leaf) + other for other in siblings)}
+
+
 def fuse(layers: Sequence[Layer]) -> list[Layer]:
     """The layers in order, each group in its first member's place."""
     remaining = {layer.path: layer for layer in layers}

@@ -26,7 +26,7 @@ def implied_scheme(quantization: object) -> Scheme:
     config = _section(quantization)
     method = config.get("quant_method")
     if algorithm := config.get("quant_algo"):
-        return _MODELOPT.get(str(algorithm)) or _unmatched(f"ModelOpt {algorithm}")
+        return _MODELOPT.get(str(algorithm).upper()) or _unmatched(f"ModelOpt {algorithm}")
     if groups := _section(config.get("config_groups")):
         schemes = {_group_scheme(_section(group)) for group in groups.values()}
         return schemes.pop() if len(schemes) == 1 else _unmatched("several formats")
@@ -37,6 +37,13 @@ def implied_scheme(quantization: object) -> Scheme:
     if block := config.get("weight_block_size"):
         return _block_scheme(block)
     return Scheme("tensorwise", static=config.get("activation_scheme") == "static")
+
+
+def rotates_at_run_time(quantization: object) -> bool:
+    """Whether a compressed-tensors `transform_config` has a step that is not folded into the weights."""
+    groups = _section(_section(_section(quantization).get("transform_config")).get("config_groups"))
+    steps = [step for group in groups.values() for step in _section(group).get("apply") or ()]
+    return any(_section(step).get("location") not in ("weight_input", "weight_output") for step in steps)
 
 
 def _group_scheme(group: dict[str, Any]) -> Scheme:

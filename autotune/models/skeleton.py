@@ -72,7 +72,7 @@ def _build(values: dict[str, Any]) -> tuple[nn.Module, tuple[str, ...]]:
 def _transformers_model(values: dict[str, Any]) -> tuple[nn.Module, tuple[str, ...]]:
     import transformers
 
-    with _errors_only(transformers.logging):
+    with errors_only(transformers.logging):
         kind = str(values["model_type"])
         if kind not in transformers.CONFIG_MAPPING:
             raise _unknown(kind, transformers)
@@ -110,7 +110,7 @@ def _diffusers_model(values: dict[str, Any]) -> nn.Module:
         raise InputError(
             f"a diffusers config needs `pip install 'fp8-autotune[diffusers]'` ({error})"
         ) from None
-    with _errors_only(diffusers.logging):
+    with errors_only(diffusers.logging):
         model: nn.Module = _class(values["_class_name"], diffusers, diffusers.ModelMixin).from_config(values)
     return model
 
@@ -130,11 +130,14 @@ def _unknown(name: object, library: Any) -> InputError:
 
 
 @contextmanager
-def _errors_only(logging: Any) -> Iterator[None]:
+def errors_only(logging: Any) -> Iterator[None]:
     """The libraries warn about token ids, rotary settings and slow kernels, none of which bears on shapes."""
-    before = logging.get_verbosity()
+    before, had_bar = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
+    logging.disable_progress_bar()
     try:
         yield
     finally:
         logging.set_verbosity(before)
+        if had_bar:
+            logging.enable_progress_bar()

@@ -40,6 +40,7 @@ FORMATS = {
     "compressed-channel": Format("rowwise", compressed("channel"), scale_dtype=torch.bfloat16),
     "compressed-block": Format("blockwise", compressed("block", block_structure=[128, 128])),
     "modelopt": Format("tensorwise", {"quant_algo": "FP8"}, input_name="input_scale"),
+    "modelopt-block": Format("blockwise", {"quant_algo": "fp8_pb_wo"}),
     "fbgemm": Format("rowwise", {"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0}),
 }
 
@@ -78,4 +79,6 @@ def write(folder, tensors, config, shards=1):
     for name in names:
         save_file({key: tensor for key, tensor in tensors.items() if weight_map[key] == name}, folder / name)
     if shards > 1:
-        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+        (folder / "model.safetensors.index.json").write_text(
+            json.dumps({"metadata": {}, "weight_map": weight_map})
+        )

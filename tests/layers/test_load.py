@@ -147,6 +147,10 @@ def refused(folder, message, model=None, **options):
         ({"1.weight_scale": torch.ones(2, 9)}, PLAIN, "does not fit a tensorwise 130x1100"),
         ({"1.weight_scale": torch.tensor(torch.nan)}, PLAIN, "finite"),
         ({"1.weight_scale": torch.ones(1, dtype=torch.uint8)}, PLAIN, "floating-point"),
+        ({"1.weight_scale": torch.tensor(torch.inf)}, PLAIN, r"1\.weight_scale must hold finite"),
+        ({"1.weight_scale": torch.tensor(0.0)}, PLAIN, r"1\.weight_scale is zero"),
+        ({"1.weight": torch.eye(130, 1100).log().mul(0).to(FP8)}, PLAIN, r"1\.weight holds NaN"),
+        ({"1.weight": torch.full((130, 1100), 255).byte().view(FP8)}, PLAIN, r"1\.weight holds NaN"),
         ({"1.weight_zero_point": torch.ones(1)}, PLAIN, "symmetric"),
         ({"1.weight": torch.zeros(130, 1100).to(torch.float8_e5m2)}, PLAIN, "F8_E5M2"),
         ({"1.weight": torch.zeros(130, 1100, dtype=torch.uint8)}, PLAIN, "has a scale, but is U8"),
@@ -204,5 +208,37 @@ def test_other_mistakes_are_named(tmp_path):
     checkpoint(tmp_path, stack(*ODD))
     refused(tmp_path, "torch.float32", stack(*ODD).float())
     refused(tmp_path, "cannot use the device", device="gpu")
-    checkpoint(tmp_path, causal_lm())
-    refused(tmp_path, "differ, but the model ties them", causal_lm(tie_word_embeddings=True))
+    source, tied = (stack(*ODD).extend([nn.LayerNorm(8), nn.LayerNorm(8)]) for _ in range(2))
+    nn.init.normal_(source[3].weight)
+    tied[3].weight = tied[2].weight
+    checkpoint(tmp_path, source)
+    refused(tmp_path, "differ, but the model ties them", tied)
+
+
+@pytest.mark.parametrize("name", ["fp8-block", "fbgemm"])
+def test_a_zero_scale_is_taken_only_for_values_that_are_zero(tmp_path, name):
+    form, model = FORMATS[name], stack(*ODD)
+    tensors = quantized(stack(*ODD), form)
+    tensors[f"0.{form.scale_name}"][0] = 0
+    write(tmp_path, tensors, form.config)
+    refused(tmp_path, rf"0\.{form.scale_name} is zero where the weight is not")
+    tensors["0.weight"][:128] = 0
+    write(tmp_path, tensors, form.config)
+    autotune.load(model, tmp_path)
+    assert torch.equal(model[0](rows(1, 200))[0, :128], model[0].bias[:128])
+
+
+def rotation(*locations):
+    steps = [{"targets": ["Linear"], "location": location} for location in locations]
+    return FORMATS["compressed-channel"].config | {
+        "transform_config": {"config_groups": {"r": {"apply": steps}}}
+    }
+
+
+@pytest.mark.parametrize("location", ["input", "output", "q_attn", "k_cache"])
+def test_only_a_rotation_that_is_folded_into_the_weights_is_taken(tmp_path, location):
+    tensors = quantized(stack(*ODD), FORMATS["compressed-channel"])
+    write(tmp_path, tensors, rotation("weight_input", location))
+    refused(tmp_path, "transform_config rotates activations")
+    write(tmp_path, tensors, rotation("weight_input", "weight_output"))
+    assert "0" in reasons(autotune.load(stack(*ODD), tmp_path))

@@ -18,6 +18,7 @@ WRITES = {
     "slices": lambda layer, new: [layer.weight[at].copy_(new[at]) for at in (slice(32), slice(32, 64))],
     "state": lambda layer, new: layer.state_dict()["weight"].copy_(new),
     "data": lambda layer, new: setattr(layer.weight, "data", new.clone()),
+    "through data": lambda layer, new: layer.weight.data.copy_(new),
     "swap": lambda layer, new: layer._parameters.update(weight=nn.Parameter(new.clone(), False)),
 }
 

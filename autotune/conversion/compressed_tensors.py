@@ -1,0 +1,100 @@
+"""Converted layers in the compressed-tensors format, which transformers, vLLM and SGLang load."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from autotune.conversion import placement
+from autotune.conversion.sites import plain_name
+from autotune.layers.fp8_tensor import Fp8Tensor
+from autotune.layers.linear import Linear
+from autotune_kernels.internals import tensors_of
+from autotune_kernels.problem import GROUP
+from autotune_kernels.reference import Weight, quantize_weight
+
+_ANY_EXPERT = r"re:(.*\.)?experts(\..*)?$"
+
+
+def held_copies(layer: Linear) -> tuple[Tensor | None, Weight | None]:
+    """The layer's 16-bit and FP8 copies of its weight, even if it is offloaded."""
+    layer._follow_weight()
+    tensors = placement.own_tensors(layer)
+    if isinstance(weight := tensors.get("weight"), Fp8Tensor):
+        return weight.high_precision, weight.fp8
+    fp8 = Weight(tensors["weight_fp8"], tensors["weight_scale"]) if "weight_fp8" in tensors else None
+    return None if weight is None else weight.data, fp8
+
+
+def layer_tensors(path: str, layer: Linear) -> Iterator[tuple[str, Tensor]]:
+    """A layer that has no FP8 copy is quantized for the purpose."""
+    recipe, (high_precision, fp8) = layer._problem.recipe, held_copies(layer)
+    if fp8 is None:
+        assert high_precision is not None
+        fp8 = quantize_weight(high_precision, recipe)
+    scale = fp8.scale
+    if recipe != "blockwise":
+        scale = scale[:1] if recipe == "tensorwise" and scale.eq(scale[0]).all() else scale[:, None]
+    yield f"{path}.weight", fp8.values[:, : layer.in_features]
+    yield f"{path}.weight_scale", scale
+    for name, tensor in placement.own_tensors(layer).items():
+        if name in ("input_scale", "bias"):
+            yield f"{path}.{name}", tensor.detach()
+
+
+def quantization_config(
+    model: nn.Module, in_fp8: Mapping[str, Linear], stored_names: Mapping[str, Collection[str]] | None = None
+) -> dict[str, Any]:
+    """`stored_names` has a checkpoint's names for each module, where they differ from the model's."""
+
+    def names(path: str) -> list[str]:
+        return list(dict.fromkeys([plain_name(path), *(stored_names or {}).get(path, ())]))
+
+    groups: defaultdict[tuple[str, bool], list[str]] = defaultdict(list)
+    ignored = []
+    for path, module in model.named_modules():
+        if path in in_fp8:
+            groups[in_fp8[path]._problem.recipe, in_fp8[path]._problem.static] += names(path)
+        elif _is_matrix(module):
+            ignored += names(path)
+        elif _holds_experts(path, module):
+            # Engines ask about one layer of one expert, under a name that the model does not have.
+            ignored += [plain_name(path), _ANY_EXPERT]
+    return {
+        "quant_method": "compressed-tensors",
+        "format": "float-quantized",
+        "quantization_status": "compressed",
+        "config_groups": {
+            f"group_{number}": {"targets": paths if len(groups) > 1 else ["Linear"], **_group(*scheme)}
+            for number, (scheme, paths) in enumerate(groups.items())
+        },
+        "ignore": list(dict.fromkeys(ignored)),
+    }
+
+
+def _is_matrix(module: nn.Module) -> bool:
+    """Engines build a linear layer for a router or GPT-2's `Conv1D` too, and would expect it in FP8."""
+    weight = tensors_of(module).get("weight")
+    has_matrix = weight is not None and weight.dim() == 2 and not isinstance(module, nn.Embedding)
+    return has_matrix or isinstance(module, nn.Linear)
+
+
+def _holds_experts(path: str, module: nn.Module) -> bool:
+    stacked = any(tensor is not None and tensor.dim() == 3 for tensor in tensors_of(module).values())
+    return stacked and path.rpartition(".")[2] == "experts"
+
+
+def _group(recipe: str, static: bool) -> dict[str, Any]:
+    fp8 = {"type": "float", "num_bits": 8, "symmetric": True}
+    weights: dict[str, object] = {"strategy": "channel" if recipe == "rowwise" else "tensor"}
+    inputs: dict[str, object] = {"strategy": "tensor" if static else "token"}
+    if recipe == "blockwise":
+        weights = {"strategy": "block", "block_structure": [GROUP, GROUP]}
+        inputs = {"strategy": "group", "group_size": GROUP}
+    return {
+        "weights": {**fp8, **weights, "dynamic": False},
+        "input_activations": {**fp8, **inputs, "dynamic": not static},
+    }

@@ -1,0 +1,120 @@
+"""Has transformers' `save_pretrained` write a converted model as a compressed-tensors checkpoint."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.quantizers.base import HfQuantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from autotune._errors import AutotuneError
+from autotune.conversion import placement
+from autotune.conversion.compressed_tensors import held_copies, layer_tensors, quantization_config
+from autotune.conversion.sites import plain_name
+from autotune.conversion.stored_fp8 import WEIGHT_SCALES
+from autotune.layers.callers import is_called_from
+from autotune.layers.fp8_tensor import Encoding, Fp8Tensor
+from autotune.layers.linear import Linear
+from autotune.models.fusing import joined_with
+
+METHOD = "autotune"
+
+
+class SavingQuantizer(HfQuantizer):
+    """Transformers asks a model's quantizer for the tensors to save, and whether it may compile or train."""
+
+    def is_serializable(self, *args: Any, **keywords: Any) -> bool:
+        return True
+
+    @property
+    def is_compileable(self) -> bool:
+        return True
+
+    @property
+    def is_trainable(self) -> bool:
+        return True  # its adapters, since gradients pass through the layers
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
+        """Transformers saves the config after this call, so it is described here too."""
+        if getattr(model, "_hf_peft_config_loaded", False):
+            return None, {}  # only the adapter is saved
+        modules = model.named_modules(remove_duplicate=False)
+        layers = {path: layer for path, layer in modules if isinstance(layer, Linear)}
+        state = _state_in_16_bits(model, layers)
+        stored, renamed_only = _stored_names(model, state)
+        in_fp8 = {path: layers[path] for path in _fp8_paths(layers, renamed_only)}
+        for path, layer in in_fp8.items():
+            state.update(layer_tensors(path, layer))
+        for key, tensor in state.items():
+            if isinstance(tensor, Fp8Tensor):
+                state[key] = tensor.dequantize().cpu()
+        vars(model.config).pop("quantization_config", None)
+        if in_fp8:
+            model.config.quantization_config = quantization_config(model, in_fp8, stored)
+        return {plain_name(key): tensor for key, tensor in state.items()}, {}
+
+
+def attach_quantizer(model: nn.Module) -> None:
+    """Gives one to each transformers model, within this one, that holds a converted layer."""
+    for part in model.modules():
+        if not isinstance(part, PreTrainedModel) or isinstance(
+            vars(part).get("hf_quantizer"), SavingQuantizer
+        ):
+            continue
+        if any(isinstance(layer, Linear) for layer in part.modules()):
+            config = QuantizationConfigMixin(METHOD)  # type: ignore[arg-type]
+            part.hf_quantizer = SavingQuantizer(config)  # type: ignore[assignment]
+
+
+def _state_in_16_bits(model: nn.Module, layers: dict[str, Linear]) -> dict[str, Tensor]:
+    """The state that the model would have with `nn.Linear` layers. Nothing is dequantized yet."""
+    state = {key: value for key, value in model.state_dict().items() if key.rpartition(".")[0] not in layers}
+    for key, tensor in state.items():
+        if key.rpartition(".")[2] in WEIGHT_SCALES or getattr(tensor, "dtype", None) is torch.float8_e4m3fn:
+            raise AutotuneError(
+                f"cannot save {key}: it is still in the quantized format that the model was loaded in. "
+                "Load the checkpoint with quantization_config=autotune.QuantizationConfig() instead"
+            )
+    for path, layer in layers.items():
+        weight, fp8 = held_copies(layer)
+        if weight is None and fp8 is not None:
+            weight = Fp8Tensor.of(fp8, None, Encoding(layer.in_features, layer._problem.recipe), layer._dtype)
+        state[f"{path}.weight"] = weight
+        if layer.bias is not None:
+            state[f"{path}.bias"] = placement.own_tensors(layer)["bias"].detach()
+    return state
+
+
+def _stored_names(model: Any, state: dict[str, Tensor]) -> tuple[dict[str, list[str]], set[str]]:
+    """Each module's names in the checkpoint, and the modules whose scales would get matching names.
+
+    Transformers saves a model in the layout that it was published in, and may join or split weights for that.
+    It would not do the same to their scales. A trial on tensors with no values shows what happens to each.
+    """
+    blanks = {key: torch.empty(t.shape, dtype=t.dtype, device="meta") for key, t in state.items()}
+    weights = {key.removesuffix(".weight"): blank for key, blank in blanks.items() if key.endswith(".weight")}
+    scales = {path: torch.empty(0, device="meta") for path in weights}
+    stored = {id(blank): key for key, blank in revert_weight_conversion(model, blanks).items()}
+    names = defaultdict(list)
+    for path, blank in weights.items():
+        if id(blank) in stored:
+            names[path].append(stored[id(blank)].removesuffix(".weight"))
+    renamed = revert_weight_conversion(model, {f"{path}.weight_scale": scales[path] for path in names})
+    return names, {
+        path for path, (name,) in names.items() if renamed.get(f"{name}.weight_scale") is scales[path]
+    }
+
+
+def _fp8_paths(layers: dict[str, Linear], possible: set[str]) -> list[str]:
+    """The layers that are saved in FP8. Engines join some, such as q, k and v, and need those alike."""
+    if all(type(layer) is Linear and layer._high_precision_copy() is not None for layer in layers.values()):
+        return []  # such a model's state is a 16-bit checkpoint as it stands
+    if is_called_from("sentence_transformers"):
+        return []  # it calls a model's `forward` directly, past the hook that compressed-tensors relies on
+    has_fp8 = {path for path, layer in layers.items() if held_copies(layer)[1] is not None}
+    return [path for path in layers if path in possible and has_fp8.intersection(joined_with(path))]

@@ -1,0 +1,46 @@
+"""Tells when a model library is asking a layer for its weight.
+
+Programs rely on two things that such libraries cannot handle: an FP8-only layer's `weight` is None, and its
+state holds FP8 values. No library offers a hook, so the layer looks at who is asking.
+"""
+
+from __future__ import annotations
+
+import inspect
+import traceback
+from types import FrameType
+
+_SAVERS = ("save_pretrained", "_save_pretrained", "save_torch_weights")
+_LIBRARIES = ("diffusers", "peft", "sentence_transformers", "transformers")
+
+
+def library_reads_weight() -> bool:
+    """For the getter of a property: whether the code that reads the property is a model library's."""
+    return _package(_caller_of_caller()) in _LIBRARIES
+
+
+def is_saving_checkpoint() -> bool:
+    """For `_save_to_state_dict`: whether the state is for a checkpoint that plain layers will be given."""
+    frame = _caller_of_caller()
+    while frame is not None and frame.f_code.co_name == "state_dict":
+        frame = frame.f_back
+    if frame is not None and _package(frame) == "safetensors":  # sentence-transformers saves through it
+        frame = frame.f_back
+    saves = frame is not None and frame.f_code.co_name in _SAVERS
+    return saves and _package(frame) in (*_LIBRARIES, "huggingface_hub")
+
+
+def is_called_from(package: str) -> bool:
+    """Whether that package's code is anywhere on this thread's stack."""
+    return any(_package(frame) == package for frame, _ in traceback.walk_stack(None))
+
+
+def _caller_of_caller() -> FrameType | None:
+    frame = inspect.currentframe()
+    for _ in range(3):
+        frame = frame and frame.f_back
+    return frame
+
+
+def _package(frame: FrameType | None) -> str:
+    return "" if frame is None else str(frame.f_globals.get("__name__")).partition(".")[0]
