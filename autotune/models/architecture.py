@@ -17,6 +17,9 @@ class Layer:
     count: int = 1
     heads: int | None = None  # of the attention around it, which cannot be split within a head
     kv_heads: int | None = None
+    gives_values: bool = False  # a `k_proj` whose output serves as the values too
+    apart: bool = False  # in this model, engines do not join it with the layers that they usually would
+    quantized: bool = True  # false if an FP8 checkpoint leaves it in 16 bits
 
     @property
     def parent(self) -> str:
@@ -47,7 +50,13 @@ def named_shapes(layers: Sequence[Layer]) -> list[Shape]:
         sizes[short_name(layer.path)].add((layer.n, layer.k))
     words = {name: 1 if len(found) == 1 else 2 for name, found in sizes.items()}
     return [
-        Shape(short_name(layer.path, words[short_name(layer.path)]), layer.n, layer.k, layer.count)
+        Shape(
+            short_name(layer.path, words[short_name(layer.path)]),
+            layer.n,
+            layer.k,
+            layer.count,
+            quantized=layer.quantized,
+        )
         for layer in layers
     ]
 

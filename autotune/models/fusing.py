@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from autotune.models.architecture import Layer
 
 # Sibling layers, and the name of the one that replaces them.
-_KEYS_AND_VALUES = {("k_proj", "v_proj"): "kv_proj", ("key", "value"): "kv_proj", ("to_k", "to_v"): "to_kv"}
+_Groups = Mapping[tuple[str, ...], str]
+_KEYS_AND_VALUES: _Groups = {
+    ("k_proj", "v_proj"): "kv_proj",
+    ("key", "value"): "kv_proj",
+    ("to_k", "to_v"): "to_kv",
+}
 _SAME_INPUT = {
     ("q_proj", "k_proj", "v_proj"): "qkv_proj",
     ("query", "key", "value"): "qkv_proj",
@@ -21,14 +26,21 @@ _SAME_INPUT = {
     ("to_q", "to_k", "to_v"): "to_qkv",
     ("add_q_proj", "add_k_proj", "add_v_proj"): "to_added_qkv",
 }
+_LINEAR_ATTENTION = {("q_proj", "k_proj", "v_proj", "g_proj"): "in_proj_qkvz", **_SAME_INPUT}
 # Here the queries come from another sequence than the keys and values.
 _CROSS_ATTENTION = re.compile(r"cross_?att|encoder_attn|attn2")
 
 
+def _groups(parent: str) -> _Groups:
+    if _CROSS_ATTENTION.search(parent):
+        return _KEYS_AND_VALUES
+    return _LINEAR_ATTENTION if parent.endswith("linear_attn") else _SAME_INPUT
+
+
 def joined_with(path: str) -> set[str]:
     """The paths of the layers that an engine may run as one with this one, which is among them."""
-    leaf = path.rpartition(".")[2]
-    siblings = [other for leaves in _SAME_INPUT if leaf in leaves for other in leaves]
+    parent, _, leaf = path.rpartition(".")
+    siblings = [other for leaves in _groups(parent) if leaf in leaves for other in leaves]
     return {path, *(path.removesuffix(leaf) + other for other in siblings)}
 
 
@@ -36,14 +48,16 @@ def fuse(layers: Sequence[Layer]) -> list[Layer]:
     """The layers in order, each group in its first member's place."""
     remaining = {layer.path: layer for layer in layers}
     for layer in layers:
-        groups = _KEYS_AND_VALUES if _CROSS_ATTENTION.search(layer.parent) else _SAME_INPUT
         prefix = layer.path.removesuffix(layer.leaf)
-        for leaves, name in groups.items():
-            if leaves[0] != layer.leaf:
+        for leaves, name in _groups(layer.parent).items():
+            if leaves[0] != layer.leaf or layer.apart:
                 continue
             parts = [remaining[prefix + leaf] for leaf in leaves if prefix + leaf in remaining]
+            parts += [part for part in parts if part.gives_values]  # engines load it into both places
             if len(parts) == len(leaves) and all(part.k == layer.k for part in parts):
-                remaining[layer.path] = replace(layer, path=prefix + name, n=sum(part.n for part in parts))
+                n, quantized = sum(part.n for part in parts), any(part.quantized for part in parts)
+                remaining[layer.path] = replace(layer, path=prefix + name, n=n, quantized=quantized)
                 for part in parts[1:]:
-                    del remaining[part.path]
+                    remaining.pop(part.path, None)
+                break
     return list(remaining.values())

@@ -17,6 +17,7 @@ from autotune.models.sharding import is_packed_qkv
 # Linear attention comes first: its key heads are the fewest, and decide how it can be split.
 _HEAD_COUNTS = ("num_k_heads", "num_heads", "num_attention_heads", "n_heads")
 _HEAD_SIZES = ("head_dim", "head_size", "attention_head_size")
+_NOT_JOINED = ("MiniCPM3Attention",)  # by vLLM and SGLang alike
 
 
 def module_workload(model: nn.Module) -> Workload:
@@ -29,10 +30,7 @@ def module_workload(model: nn.Module) -> Workload:
     ]
     found = Architecture(tuple(layers)) if isinstance(model, nn.Linear) else _ordinary(model, layers)
     if not found.layers:
-        raise InputError(
-            f"{type(model).__name__} holds no nn.Linear layer apart from a head or routers; "
-            "a model must be tuned before its layers are replaced"
-        )
+        raise InputError(f"{type(model).__name__} holds no nn.Linear layer apart from a head or routers")
     return Workload(merge([named_shapes(found.layers)]), notes=found.notes)
 
 
@@ -76,7 +74,9 @@ def _with_heads(model: nn.Module, layer: Layer) -> Layer:
     elif head_dim and heads and is_packed_qkv(layer.path):
         pairs, rest = divmod(layer.n - heads * head_dim, 2 * head_dim)
         kv_heads = pairs if pairs > 0 and not rest else None
-    return replace(layer, heads=heads, kv_heads=kv_heads)
+    gives_values = layer.leaf == "k_proj" and getattr(parent, "v_proj", parent) is None
+    apart = type(parent).__name__ in _NOT_JOINED
+    return replace(layer, heads=heads, kv_heads=kv_heads, gives_values=gives_values, apart=apart)
 
 
 def _first(holder: object, names: tuple[str, ...]) -> int | None:

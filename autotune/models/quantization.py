@@ -1,7 +1,12 @@
-"""The recipe that a checkpoint's quantization config implies."""
+"""What a checkpoint's quantization config implies: its recipe, and the layers that it leaves in 16 bits."""
 
 from __future__ import annotations
 
+import fnmatch
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import combinations
 from typing import Any, NamedTuple
 
 
@@ -12,6 +17,9 @@ class Scheme(NamedTuple):
 
 
 _BLOCK = [128, 128]
+_IGNORE_LISTS = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules")
+# Where a checkpoint may hold its language model.
+_PREFIXES = ("", "model.", "language_model.", "language_model.model.", "model.language_model.")
 _MODELOPT = {
     "FP8": Scheme("tensorwise", static=True),
     "FP8_PER_CHANNEL_PER_TOKEN": Scheme("rowwise"),
@@ -37,6 +45,29 @@ def implied_scheme(quantization: object) -> Scheme:
     if block := config.get("weight_block_size"):
         return _block_scheme(block)
     return Scheme("tensorwise", static=config.get("activation_scheme") == "static")
+
+
+def left_in_16_bits(quantization: object) -> Callable[[str], bool]:
+    """A test of a language model's path against the config's list of names, globs and `re:` patterns."""
+    lists = [found for name in _IGNORE_LISTS if isinstance(found := _section(quantization).get(name), list)]
+    entries = {entry for found in lists for entry in found if isinstance(entry, str)}
+    patterns = []
+    for entry in entries:
+        if entry.startswith("re:") or "*" in entry:
+            with suppress(re.error):  # such an entry names no layer
+                patterns.append(
+                    re.compile(entry[3:] if entry.startswith("re:") else fnmatch.translate(entry))
+                )
+
+    def is_left(path: str) -> bool:
+        for name in (prefix + path.removeprefix("model.") for prefix in _PREFIXES):
+            words = name.split(".")
+            parts = (".".join(words[start:end]) for start, end in combinations(range(len(words) + 1), 2))
+            if not entries.isdisjoint(parts) or any(pattern.match(name) for pattern in patterns):
+                return True
+        return False
+
+    return is_left if entries else lambda path: False
 
 
 def rotates_at_run_time(quantization: object) -> bool:

@@ -25,6 +25,7 @@ class Shape:
     k: int
     count: int = 1  # how many one GPU runs; of several layouts or TP sizes, in the one that has most
     ms: tuple[int, ...] = ()  # the values of M that a shapes file named
+    quantized: bool = True  # false if an FP8 checkpoint leaves all of these layers in 16 bits
 
     @property
     def label(self) -> str:
@@ -62,6 +63,7 @@ def merge(alternatives: Iterable[Iterable[Shape]]) -> tuple[Shape, ...]:
     names: dict[tuple[int, int], dict[str, None]] = {}
     ms: dict[tuple[int, int], set[int]] = {}
     counts: Counter[tuple[int, int]] = Counter()
+    quantized = set()
     for shapes in alternatives:
         together: Counter[tuple[int, int]] = Counter()
         for shape in shapes:
@@ -70,11 +72,15 @@ def merge(alternatives: Iterable[Iterable[Shape]]) -> tuple[Shape, ...]:
             together[size] += shape.count
             names.setdefault(size, {})[shape.name] = None
             ms.setdefault(size, set()).update(shape.ms)
+            if shape.quantized:
+                quantized.add(size)
             if len(names) > MAX_SHAPES:
                 raise InputError(f"there are more than {MAX_SHAPES} different shapes: tune them in parts")
         counts |= together
     return tuple(
-        Shape(join_names(named) or f"{n}x{k}", n, k, counts[n, k], tuple(sorted(ms[n, k])))
+        Shape(
+            join_names(named) or f"{n}x{k}", n, k, counts[n, k], tuple(sorted(ms[n, k])), (n, k) in quantized
+        )
         for (n, k), named in names.items()
     )
 

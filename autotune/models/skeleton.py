@@ -9,7 +9,8 @@ from __future__ import annotations
 import re
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -20,7 +21,7 @@ from autotune._errors import InputError
 from autotune.models.architecture import Architecture
 from autotune.models.configs import ModelConfig
 from autotune.models.modules import served_architecture
-from autotune.models.quantization import implied_scheme
+from autotune.models.quantization import implied_scheme, left_in_16_bits
 
 MAX_REPEATS = 2048  # of blocks or experts, which take time and memory to build even without weights
 
@@ -47,18 +48,27 @@ def config_architecture(config: ModelConfig) -> Architecture:
     if not found.layers:
         raise InputError(f"{config.source}: {type(model).__name__} has no linear layer to tune")
     scheme = implied_scheme(config.quantization)
-    return Architecture(found.layers, scheme.recipe, scheme.static, notes + found.notes + scheme.notes)
+    is_left = left_in_16_bits(config.quantization)
+    layers = tuple(replace(layer, quantized=not is_left(layer.path)) for layer in found.layers)
+    return Architecture(layers, scheme.recipe, scheme.static, notes + found.notes + scheme.notes)
 
 
 def _cleaned(values: dict[str, Any]) -> dict[str, Any]:
     for key, value in values.items():
         if _REPEATS.search(key) and isinstance(value, int) and value > MAX_REPEATS:
             raise InputError(f"{key} is {value}, over the limit of {MAX_REPEATS}")
-    return {
-        key: _cleaned(value) if isinstance(value, dict) else value
-        for key, value in values.items()
-        if not _IGNORED_KEYS.fullmatch(key)
-    }
+    return {key: _decoded(value) for key, value in values.items() if not _IGNORED_KEYS.fullmatch(key)}
+
+
+def _decoded(value: Any) -> Any:
+    match value:
+        case {"__float__": "Infinity" | "-Infinity" | "NaN" as text}:  # as transformers writes them
+            return float(text)
+        case dict():
+            return _cleaned(value)
+        case list():
+            return [_decoded(item) for item in value]
+    return value
 
 
 def _build(values: dict[str, Any]) -> tuple[nn.Module, tuple[str, ...]]:
@@ -73,6 +83,7 @@ def _transformers_model(values: dict[str, Any]) -> tuple[nn.Module, tuple[str, .
     import transformers
 
     with errors_only(transformers.logging):
+        values = _with_known_types(values, transformers)
         kind = str(values["model_type"])
         if kind not in transformers.CONFIG_MAPPING:
             raise _unknown(kind, transformers)
@@ -90,6 +101,20 @@ def _transformers_model(values: dict[str, Any]) -> tuple[nn.Module, tuple[str, .
         # Some language models can be built only as a part of the whole.
         parts = _from_config(config, named, transformers).modules()
         return next(part for part in parts if type(getattr(part, "config", None)) is type(text)), notes
+
+
+def _with_known_types(values: dict[str, Any], transformers: Any) -> dict[str, Any]:
+    """Engines go by a config's class, so an unknown `model_type` becomes that of a known class."""
+    if isinstance(text := values.get("text_config"), dict):
+        values = values | {"text_config": _with_known_types(text, transformers)}
+    match values:
+        case {"model_type": str(kind), "architectures": [name, *_]} if (
+            kind not in transformers.CONFIG_MAPPING
+        ):
+            with suppress(InputError):
+                known = _class(name, transformers, transformers.PreTrainedModel).config_class.model_type
+                return values | {"model_type": known}
+    return values
 
 
 def _from_config(config: Any, named: list[Any], transformers: Any) -> nn.Module:
@@ -116,10 +141,16 @@ def _diffusers_model(values: dict[str, Any]) -> nn.Module:
 
 
 def _class(name: object, library: Any, base: type) -> Any:
-    found = getattr(library, str(name), None)
+    """A library may spell a checkpoint's class with other underscores or capitals."""
+    spellings = (known for known in dir(library) if _letters(known) == _letters(str(name)))
+    found = getattr(library, str(name), None) or getattr(library, next(spellings, str(name)), None)
     if not (isinstance(found, type) and issubclass(found, base)):
         raise _unknown(name, library)
     return found
+
+
+def _letters(name: str) -> str:
+    return name.replace("_", "").lower()
 
 
 def _unknown(name: object, library: Any) -> InputError:

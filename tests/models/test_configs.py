@@ -101,6 +101,13 @@ def test_a_preset_equals_the_built_model(save, preset, config):
             id="doubled queries and linear attention",
         ),
         pytest.param(
+            {**SMALL, "model_type": "gemma4_text", "layer_types": ["sliding_attention", "full_attention"]}
+            | {"head_dim": 32, "global_head_dim": 64, "num_global_key_value_heads": 1}
+            | {"attention_k_eq_v": True, "hidden_size_per_layer_input": 0},
+            {(128, 256): 1, (256, 64): 1, (256, 256): 1, (256, 128): 1, (352, 256): 2, (256, 176): 2},
+            id="keys that are the values too",
+        ),
+        pytest.param(
             {**SMALL, "model_type": "bert", "architectures": ["BertModel"]},
             {(192, 256): 2, (256, 64): 2, (176, 256): 2, (256, 176): 2},
             id="an encoder",
@@ -115,6 +122,61 @@ def test_cross_attention_fuses_only_keys_and_values(save):
     path = save({"model_type": "whisper", "d_model": 384, "encoder_layers": 1, "decoder_layers": 2})
     found = counts(path)
     assert (found[1152, 384], found[768, 384]) == (3, 2)
+
+
+def test_gated_linear_attention_joins_its_gate_too(save):
+    sizes = {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "linear_key_head_dim": 16}
+    config = SMALL | sizes | {"model_type": "olmo_hybrid", "linear_value_head_dim": 40, "pad_token_id": 0}
+    found = counts(save(config | {"layer_types": ["linear_attention", "full_attention"]}))
+    assert found[2 * (32 + 80), 256] == found[384, 256] == 1 and (80, 256) not in found
+
+
+def test_a_model_whose_projections_engines_keep_apart(save):
+    found = counts(save({"model_type": "minicpm3", "num_hidden_layers": 1}))
+    assert found[768, 2560] == found[288, 2560] == 1
+
+
+RENAMED = SMALL | {"model_type": "a_new_name", "architectures": ["LlamaForCausalLM"]}
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        RENAMED,
+        {"model_type": "llava", "text_config": RENAMED},
+        LLAMA | {"architectures": ["LLaMA_ForCausalLM"]},
+    ],
+)
+def test_a_known_model_is_found_under_another_type_or_spelling(save, config):
+    assert counts(save(config)) == LLAMA_FUSED
+
+
+def test_a_config_that_transformers_wrote_with_an_infinity_in_it(tmp_path):
+    from transformers import Mamba2Config
+
+    Mamba2Config(num_hidden_layers=1, time_step_limit=(0.0, float("inf"))).save_pretrained(tmp_path)
+    assert counts(tmp_path)[4096, 8192] == 1
+
+
+@pytest.mark.parametrize("multimodal", [False, True])
+@pytest.mark.parametrize(
+    ("key", "entries", "left"),
+    [
+        ("modules_to_not_convert", [f"model.layers.{i}.mlp.down_proj" for i in (0, 1)], {(256, 704)}),
+        ("modules_to_not_convert", ["model.layers.0.mlp.down_proj", "proj", 7], set()),
+        ("ignored_layers", ["self_attn"], {(384, 256), (256, 256)}),
+        ("ignored_layers", ["q_proj", "k_proj"], set()),
+        ("ignore", ["re:.*(gate|up)_proj$", "re:vision.*", "re:("], {(1408, 256)}),
+        ("exclude_modules", ["language_model.model.layers.*.mlp*"], {(1408, 256), (256, 704)}),
+    ],
+)
+def test_shapes_that_a_checkpoint_leaves_in_16_bits_are_listed_and_marked(
+    save, multimodal, key, entries, left
+):
+    config = {"model_type": "llava", "text_config": LLAMA} if multimodal else LLAMA
+    path = save(config | {"quantization_config": {"quant_method": "fp8", key: entries}})
+    assert counts(path) == LLAMA_FUSED
+    assert {(s.n, s.k) for s in workload(path, layout="fused").shapes if not s.quantized} == left
 
 
 def test_a_multimodal_model_gives_its_language_model(save):
