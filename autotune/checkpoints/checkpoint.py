@@ -70,6 +70,10 @@ class Checkpoint:
         except InputError as error:
             raise self.fault(str(error)) from None
 
+    @property
+    def has_separate_experts(self) -> bool:
+        return any(".experts.0." in key for key in self.files.entries)
+
     def fault(self, message: str) -> InputError:
         return InputError(f"cannot load {self.folder}: {message}")
 

@@ -42,7 +42,7 @@ def model_state(model: nn.Module, checkpoint: Checkpoint) -> ModelState:
         plain_name(key): checkpoint.read(key, dtype) for key in checkpoint.keys({*map(plain_name, held)})
     }
     raw = {own_key(key): tensor for key, tensor in stored.items()}
-    if (loaded := _from_pretrained(uncompiled(model), stored, dtype)) is None:
+    if (loaded := _from_pretrained(uncompiled(model), checkpoint, stored, dtype)) is None:
         return ModelState(raw)
 
     twin, report = loaded
@@ -64,7 +64,9 @@ def model_state(model: nn.Module, checkpoint: Checkpoint) -> ModelState:
     return ModelState(tensors, in_fp32, buffers, twin.all_tied_weights_keys)
 
 
-def _from_pretrained(model: Any, tensors: dict[str, Tensor], dtype: torch.dtype) -> tuple[Any, Any] | None:
+def _from_pretrained(
+    model: Any, checkpoint: Checkpoint, tensors: dict[str, Tensor], dtype: torch.dtype
+) -> tuple[Any, Any] | None:
     """A second model of this class, as transformers loads it from these tensors, and its loading report.
 
     It stays on the host and shares the tensors' memory, except where transformers joins or casts them.
@@ -75,6 +77,16 @@ def _from_pretrained(model: Any, tensors: dict[str, Tensor], dtype: torch.dtype)
         return None
     import transformers
 
+    from autotune.conversion.split_experts import stacked_experts
+
+    if checkpoint.has_separate_experts and stacked_experts(model):
+        raise checkpoint.fault(
+            "it holds each expert apart, and the model stacks them: "
+            "use from_pretrained with quantization_config=autotune.QuantizationConfig()"
+        )
+    # Transformers would make up whatever is missing, which for the wrong checkpoint takes minutes.
+    if sum(tensor.numel() for tensor in tensors.values()) < model.num_parameters() / 2:
+        return None
     config = copy.deepcopy(model.config)
     for part in (config, config.get_text_config(decoder=True)):
         vars(part).pop("quantization_config", None)

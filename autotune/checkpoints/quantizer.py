@@ -28,6 +28,7 @@ from autotune.conversion.plan import Plan, Weights, choose_weights
 from autotune.conversion.replacing import replace_layers
 from autotune.conversion.save_pretrained import METHOD, SavingQuantizer
 from autotune.conversion.sources import Source, source_of
+from autotune.conversion.split_experts import split_experts
 from autotune.conversion.summary import Summary, model_bytes, summarize
 from autotune.conversion.usage import Usage
 from autotune.layers.fp8_tensor import Encoding, Fp8Tensor
@@ -111,6 +112,8 @@ class Quantizer(SavingQuantizer):
     def _process_model_before_weight_loading(self, model: Any, **keywords: Any) -> None:
         assert isinstance(self.quantization_config, QuantizationConfig)
         checkpoint = _fp8_checkpoint(model, keywords.get("checkpoint_files"), self.stored_quantization)
+        if checkpoint is not None and checkpoint.has_separate_experts:
+            split_experts(model)
         self._load = _Load(model, self.quantization_config, checkpoint)
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
@@ -142,11 +145,6 @@ class _Load:
     def __init__(self, model: Any, config: QuantizationConfig, checkpoint: Checkpoint | None) -> None:
         self._recipe, self._checkpoint = config.recipe, checkpoint
         self._options, selection = config._checked()
-        self._bytes_before = model_bytes(model) - sum(
-            model.get_parameter(a).nbytes
-            for a, b in model.all_tied_weights_keys.items()
-            if model.get_parameter(a) is not model.get_parameter(b)
-        )
         self._to_disk: set[str] = set()
         ties = {**model.all_tied_weights_keys, **{b: a for a, b in model.all_tied_weights_keys.items()}}
         self._left: dict[str, str] = {}
@@ -162,7 +160,7 @@ class _Load:
             else:
                 self._blanks[path] = source_of(model, path)
         # The device map is made from the layers' sizes, so those are first judged for the current GPU.
-        self._plan(dict.fromkeys(self._blanks, _device(0 if torch.cuda.is_available() else "cpu")))
+        self._plan(dict.fromkeys(self._blanks, _device("cuda" if torch.cuda.is_available() else "cpu")))
 
     def _plan(self, devices: dict[str, torch.device]) -> None:
         options, self._plans = self._options, {}
@@ -239,7 +237,7 @@ class _Load:
         return Fp8Tensor.of(quantize_weight(weight, problem.recipe), kept, encoding, weight.dtype)
 
     def finish(self, model: Any) -> Summary:
-        source = partial(source_of, model)
+        source, bytes_before = partial(source_of, model), model_bytes(model, in_16_bits=True)
         for path in list(self._plans):
             if (dtype := sites.dtype_of(model.get_submodule(path))) not in DTYPES:
                 self._left[path] = f"transformers keeps it in {dtype}"
@@ -250,9 +248,9 @@ class _Load:
         if self._checkpoint is not None:
             devices = {path: placement.running_device(model.get_submodule(path)) for path in plans}
             layers = Fp8Layers(self._checkpoint, devices, source, self._options)
-            return layers.install(model, self._left, self._bytes_before, copy=False)
+            return layers.install(model, self._left, bytes_before, copy=False)
         fused = replace_layers(model, plans, self._weights, source, self._options)
-        return summarize(model, plans, self._left, fused, self._bytes_before, self._options.memory_budget)
+        return summarize(model, plans, self._left, fused, bytes_before, self._options.memory_budget)
 
 
 class _Quantize(ConversionOps):

@@ -72,7 +72,9 @@ def _needs_own_layout(model: nn.Module) -> bool:
     """Whether the model's library would not read a folder of its tensors, as transformers does."""
     library = sys.modules.get("transformers.modeling_utils")
     if library is not None and isinstance(model, library.PreTrainedModel):
-        return bool(getattr(model, "_hf_peft_config_loaded", False))
+        from autotune.conversion.split_experts import stacked_experts
+
+        return bool(getattr(model, "_hf_peft_config_loaded", False) or stacked_experts(model))
     return hasattr(model, "save_pretrained")
 
 

@@ -16,6 +16,7 @@ from autotune_kernels.internals import tensors_of
 from autotune_kernels.problem import GROUP
 from autotune_kernels.reference import Weight, quantize_weight
 
+_DEQUANTIZE_ON_LOADING: dict[str, Any] = {"dequantize": True, "run_compressed": False}  # the new and old name
 _ANY_EXPERT = r"re:(.*\.)?experts(\..*)?$"
 
 
@@ -46,15 +47,18 @@ def layer_tensors(path: str, layer: Linear) -> Iterator[tuple[str, Tensor]]:
 
 
 def quantization_config(
-    model: nn.Module, in_fp8: Mapping[str, Linear], stored_names: Mapping[str, Collection[str]] | None = None
+    model: nn.Module,
+    in_fp8: Mapping[str, Linear],
+    stored_names: Mapping[str, str] | None = None,
+    also_ignored: Collection[str] = (),
 ) -> dict[str, Any]:
-    """`stored_names` has a checkpoint's names for each module, where they differ from the model's."""
+    """Transformers looks for a layer under the model's name for it, and engines under the checkpoint's."""
 
     def names(path: str) -> list[str]:
-        return list(dict.fromkeys([plain_name(path), *(stored_names or {}).get(path, ())]))
+        return list(dict.fromkeys(map(plain_name, (path, (stored_names or {}).get(path, path)))))
 
     groups: defaultdict[tuple[str, bool], list[str]] = defaultdict(list)
-    ignored = []
+    ignored = list(also_ignored)
     for path, module in model.named_modules():
         if path in in_fp8:
             groups[in_fp8[path]._problem.recipe, in_fp8[path]._problem.static] += names(path)
@@ -63,7 +67,9 @@ def quantization_config(
         elif _holds_experts(path, module):
             # Engines ask about one layer of one expert, under a name that the model does not have.
             ignored += [plain_name(path), _ANY_EXPERT]
-    return {
+    # Otherwise transformers dequantizes at the model's first call, but `generate` calls the encoder first.
+    has_encoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+    return (_DEQUANTIZE_ON_LOADING if has_encoder else {}) | {
         "quant_method": "compressed-tensors",
         "format": "float-quantized",
         "quantization_status": "compressed",

@@ -51,7 +51,7 @@ def hand_over(old: nn.Module, new: nn.Module) -> None:
 
     if hook.offload:
         store, prefix = _host_store(hook)
-        store.update({prefix + name: tensor.detach().cpu() for name, tensor in new.named_parameters()})
+        store.update({prefix + name: tensor.cpu() for name, tensor in new.state_dict().items()})
     add_hook_to_module(new, hook)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from autotune._errors import AutotuneError
 from autotune.conversion import placement
 from autotune.conversion.compressed_tensors import held_copies, layer_tensors, quantization_config
 from autotune.conversion.sites import plain_name
+from autotune.conversion.split_experts import stacked_experts
 from autotune.conversion.stored_fp8 import WEIGHT_SCALES
 from autotune.layers.callers import is_called_from
 from autotune.layers.fp8_tensor import Encoding, Fp8Tensor
@@ -46,8 +46,8 @@ class SavingQuantizer(HfQuantizer):
         modules = model.named_modules(remove_duplicate=False)
         layers = {path: layer for path, layer in modules if isinstance(layer, Linear)}
         state = _state_in_16_bits(model, layers)
-        stored, renamed_only = _stored_names(model, state)
-        in_fp8 = {path: layers[path] for path in _fp8_paths(layers, renamed_only)}
+        stored, rebuilt, renamed_only = _stored_names(model, state)
+        in_fp8 = {} if stacked_experts(model) else {p: layers[p] for p in _fp8_paths(layers, renamed_only)}
         for path, layer in in_fp8.items():
             state.update(layer_tensors(path, layer))
         for key, tensor in state.items():
@@ -55,7 +55,7 @@ class SavingQuantizer(HfQuantizer):
                 state[key] = tensor.dequantize().cpu()
         vars(model.config).pop("quantization_config", None)
         if in_fp8:
-            model.config.quantization_config = quantization_config(model, in_fp8, stored)
+            model.config.quantization_config = quantization_config(model, in_fp8, stored, rebuilt)
         return {plain_name(key): tensor for key, tensor in state.items()}, {}
 
 
@@ -90,24 +90,28 @@ def _state_in_16_bits(model: nn.Module, layers: dict[str, Linear]) -> dict[str, 
     return state
 
 
-def _stored_names(model: Any, state: dict[str, Tensor]) -> tuple[dict[str, list[str]], set[str]]:
-    """Each module's names in the checkpoint, and the modules whose scales would get matching names.
+def _stored_names(model: Any, state: dict[str, Tensor]) -> tuple[dict[str, str], list[str], set[str]]:
+    """Modules' names in the checkpoint, its layers that are no one module, and those whose scales can follow.
 
     Transformers saves a model in the layout that it was published in, and may join or split weights for that.
     It would not do the same to their scales. A trial on tensors with no values shows what happens to each.
     """
     blanks = {key: torch.empty(t.shape, dtype=t.dtype, device="meta") for key, t in state.items()}
-    weights = {key.removesuffix(".weight"): blank for key, blank in blanks.items() if key.endswith(".weight")}
-    scales = {path: torch.empty(0, device="meta") for path in weights}
-    stored = {id(blank): key for key, blank in revert_weight_conversion(model, blanks).items()}
-    names = defaultdict(list)
-    for path, blank in weights.items():
-        if id(blank) in stored:
-            names[path].append(stored[id(blank)].removesuffix(".weight"))
+    paths = {id(blank): key.removesuffix(".weight") for key, blank in blanks.items()}
+    names, rebuilt = {}, []
+    for key, blank in revert_weight_conversion(model, blanks).items():
+        if key.endswith(".weight") and blank.dim() == 2:
+            if id(blank) in paths:
+                names[paths[id(blank)]] = key.removesuffix(".weight")
+            elif "experts" not in key.split("."):  # which one pattern covers
+                rebuilt.append(key.removesuffix(".weight"))
+    scales = {path: torch.empty(0, device="meta") for path in names}
     renamed = revert_weight_conversion(model, {f"{path}.weight_scale": scales[path] for path in names})
-    return names, {
-        path for path, (name,) in names.items() if renamed.get(f"{name}.weight_scale") is scales[path]
-    }
+    return (
+        names,
+        rebuilt,
+        {p for p, name in names.items() if renamed.get(f"{name}.weight_scale") is scales[p]},
+    )
 
 
 def _fp8_paths(layers: dict[str, Linear], possible: set[str]) -> list[str]:

@@ -64,10 +64,12 @@ class Summary:
         return "\n".join(_lines(self))
 
 
-def model_bytes(model: nn.Module) -> int:
+def model_bytes(model: nn.Module, in_16_bits: bool = False) -> int:
+    """With `in_16_bits`, an `Fp8Tensor` counts as the tensor that it stands for."""
     tensors = {sites.memory_of(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
     return sum(
-        t.stored_bytes if isinstance(t, Fp8Tensor) else t.numel() * t.element_size() for t in tensors.values()
+        t.stored_bytes if isinstance(t, Fp8Tensor) and not in_16_bits else t.numel() * t.element_size()
+        for t in tensors.values()
     )
 
 

@@ -233,6 +233,21 @@ def test_each_tensor_has_the_name_type_and_tie_that_transformers_gives_it(tmp_pa
         assert torch.equal(logits(model), logits(reference))
 
 
+def test_experts_that_transformers_splits_for_compressed_tensors_load_as_fp8_layers(gpu, tmp_path):
+    sizes = {"head_dim": 32, "intermediate_size_mlp": 256, "num_hidden_layers": 1, "num_local_experts": 2}
+    source, form = causal_lm("llama4_text", **sizes), FORMATS["compressed-channel"]
+    block = source.model.layers[0].feed_forward
+    block.experts = transformers.quantizers.base.SequentialLlama4TextExperts(source.config).to(BF16)
+    write(tmp_path, quantized(source, form), {})
+    source.config.save_pretrained(tmp_path)
+    add_config(tmp_path, form.config)
+    model = tuned(tmp_path)
+    assert "model.layers.0.feed_forward.experts.1.up_proj" in converted(model)
+    assert all(torch.equal(model.get_parameter(key), value) for key, value in source.named_parameters())
+    with pytest.raises(InputError, match="holds each expert apart"):
+        loaded(tmp_path)
+
+
 def test_a_model_that_was_changed_after_it_was_built_still_loads(tmp_path):
     def build():
         model = causal_lm()
@@ -289,6 +304,25 @@ def test_save_pretrained_writes_the_same_model(gpu, tmp_path, recipe, way):
     assert torch.equal(logits(tuned(tmp_path)), logits(model))
     assert torch.equal(logits(loaded(tmp_path)), logits(model))
     assert error(logits(plain(tmp_path)), logits(model)) < 0.1
+
+
+@pytest.mark.parametrize("save", [autotune.save, lambda model, folder: model.save_pretrained(folder)])
+def test_a_saved_encoder_decoder_with_a_head_of_its_own_generates(gpu, tmp_path, save):
+    gpu.tune(*LLAMA_SHAPES)
+    auto, sizes = (
+        transformers.AutoModelForSeq2SeqLM,
+        {"d_model": 128, "d_ff": 256, "num_layers": 1, "num_heads": 2},
+    )
+    source = auto.from_config(
+        transformers.T5Config(vocab_size=96, decoder_start_token_id=0, **sizes), dtype=BF16
+    )
+    source.lm_head.weight = nn.Parameter(torch.randn(96, 128, dtype=BF16))
+    autotune.convert(source.eval())
+    save(source, tmp_path)
+    options = {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
+    models = source, tuned(tmp_path, auto), loaded(tmp_path, auto), plain(tmp_path, auto)
+    want, *ours, stock = (model.generate(IDS, **options).logits[0] for model in models)
+    assert all(torch.equal(got, want) for got in ours) and error(stock, want) < 0.15
 
 
 def test_a_layer_in_16_bits_is_saved_so_unless_engines_join_it_with_one_in_fp8(gpu, tmp_path):
