@@ -12,6 +12,8 @@ from autotune_kernels.problem import RECIPES
 
 # Engines load every safetensors file at the top of a checkpoint, so our extra files go in this subfolder.
 EXTRAS = "autotune"
+# Where the whole checkpoint goes, if the folder itself is in the layout of another library.
+NESTED = f"{EXTRAS}/checkpoint"
 FORMAT, VERSION = "fp8-autotune checkpoint", 1
 _NAME = "manifest.json"
 _STORED_NAMES = {"high_precision": "wide"}
@@ -19,7 +21,10 @@ _STORED_NAMES = {"high_precision": "wide"}
 
 @dataclass(frozen=True)
 class SavedLayer:
-    """`high_precision`, stored as "wide", is whether the layer's 16-bit weight is saved under `EXTRAS`."""
+    """`high_precision`, stored as "wide", is whether the layer's 16-bit weight is saved under `EXTRAS`.
+
+    `only_16_bits` marks a layer that stayed in 16 bits although FP8 wins at some M.
+    """
 
     recipe: str
     static: bool
@@ -27,6 +32,7 @@ class SavedLayer:
     mode: str | None
     high_precision: bool
     invariant: bool
+    only_16_bits: bool
 
 
 @dataclass(frozen=True)
@@ -63,7 +69,7 @@ def read_manifest(folder: Path) -> Manifest | None:
 
 
 def _layer(path: Path, name: str, fields: object) -> SavedLayer:
-    match {"invariant": False} | fields if isinstance(fields, dict) else fields:
+    match {"invariant": False, "only_16_bits": False} | fields if isinstance(fields, dict) else fields:
         case {
             "recipe": recipe,
             "static": bool(static),
@@ -71,6 +77,7 @@ def _layer(path: Path, name: str, fields: object) -> SavedLayer:
             "mode": mode,
             "wide": bool(high_precision),
             "invariant": bool(invariant),
+            "only_16_bits": bool(only_16_bits),
         } if recipe in RECIPES and mode in (None, *MODES):
-            return SavedLayer(recipe, static, precise, mode, high_precision, invariant)
+            return SavedLayer(recipe, static, precise, mode, high_precision, invariant, only_16_bits)
     raise InputError(f"{path} is damaged: the entry of {name} is {fields!r}")
