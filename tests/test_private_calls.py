@@ -18,6 +18,8 @@ ALLOWED = ("torch._scaled_mm", "torch.ops._C", "triton.runtime.KernelInterface")
 ATTRIBUTES = {
     "_version",
     "_base",
+    "_schema",
+    "_make_wrapper_subclass",
     "_forward_hooks",
     "_forward_pre_hooks",
     "_modules",

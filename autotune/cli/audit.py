@@ -47,7 +47,7 @@ def audit(
 
     if model is not None:
         served = options.named_workload(model, None, tp or (1,), "fused")
-        layers = {(shape.n, shape.k): shape.name for shape in served.shapes}
+        layers = {(shape.n, shape.k): shape.name for shape in served.shapes if shape.quantized}
         result = audit_tables(paths, engine, layers, served.recipe)
     elif tp:
         raise click.UsageError("--tp needs --model.")

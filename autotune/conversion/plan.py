@@ -168,11 +168,11 @@ def choose_weights(
             if (cost := plan.fp8_bytes + (1 - memory_budget) * plan.high_precision_bytes) <= spare:
                 in_fp8[name], spare = plan, spare - cost
                 first.add(name)
-    both = second_copies(in_fp8, memory_budget, first)
+    both = _second_copies(in_fp8, memory_budget, first)
     return {name: "both" if name in both else "fp8" if name in in_fp8 else "bf16" for name in plans}
 
 
-def second_copies(plans: Mapping[str, Plan], memory_budget: float, first: Collection[str] = ()) -> set[str]:
+def _second_copies(plans: Mapping[str, Plan], memory_budget: float, first: Collection[str]) -> set[str]:
     """Which of these FP8 layers also keep a 16-bit weight: those that gain most, while the budget lasts."""
     if math.isinf(memory_budget):
         return {name for name, plan in plans.items() if plan.gain}

@@ -14,12 +14,15 @@ class Dispatch:
 
 
 def upgrade(state: dict[str, Any]) -> None:
-    """Turns that release's state of a `Linear` into today's, with the same choices."""
+    """Turns that release's state of a `Linear` into today's, with the same choices.
+
+    The runners-up are left out, because that release did not check that they beat BF16.
+    """
     old = vars(state.pop("_dispatch"))
     del state["_where"]
     handle, gpu = Handle(replace(old["_problem"], bias=False), old["_mode"], old["invariant"]), old["_device"]
     tables = tuple(
-        make_table(handle, gpu, mode, edges, [runner.configs if runner else () for runner in runners])
+        make_table(handle, gpu, mode, edges, [runner.configs[:1] if runner else () for runner in runners])
         for mode, (edges, runners) in zip(modes_of(handle), old["_routes"], strict=True)
     )
     state["_handle"] = str(replace(handle, gpu=gpu, tables=tables))

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from autotune._errors import AutotuneError
 from autotune.layers.rounding import dequantize, finish_writes, requantize, write_in_place
 from autotune.runtime.handle import DTYPES
+from autotune_kernels.internals import arguments_of, wrapper_tensor
 from autotune_kernels.problem import GROUP, cdiv
 from autotune_kernels.reference import FP8, Weight, quantize_weight
 
@@ -64,7 +65,7 @@ class Fp8Tensor(Tensor):
         """It shares the given tensors. `view` is a size, strides and an offset in the whole matrix."""
         size, strides, offset = view or ((fp8.values.shape[0], encoding.k), (encoding.k, 1), 0)
         device = fp8.values.device
-        self: Fp8Tensor = cls._make_wrapper_subclass(cls, size, strides, offset, dtype=dtype, device=device)
+        self: Fp8Tensor = wrapper_tensor(cls, size, strides, offset, dtype=dtype, device=device)
         self.fp8_values, self.fp8_scale, self.encoding = fp8.values, fp8.scale, encoding
         self.high_precision = None if high_precision is None else high_precision.contiguous()
         self.form = dtype, device, high_precision is not None
@@ -256,7 +257,7 @@ def _overwrite(tensor: Tensor, value: Tensor) -> None:
 
 def _run_dequantized(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Runs any op on plain tensors, and then quantizes those that it wrote to."""
-    arguments = func._schema.arguments
+    arguments = arguments_of(func)
     writes = {given.name for given in arguments if given.alias_info and given.alias_info.is_write}
     written: list[tuple[Fp8Tensor, Tensor, Tensor]] = []
 

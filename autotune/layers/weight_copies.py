@@ -25,7 +25,7 @@ from autotune_kernels.problem import Problem
 from autotune_kernels.reference import FP8, Weight, quantize_weight
 
 _FP8_STATE = ("weight_fp8", "weight_scale", "input_scale")
-_BF16_AT_EVERY_M = ((Range(None, (), prefers_bf16=True),),)
+_BF16_AT_EVERY_M = ((Range(None, ()),),)
 
 
 class Policy(NamedTuple):

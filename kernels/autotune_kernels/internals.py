@@ -33,6 +33,13 @@ write_count: Callable[[Tensor], int] = attrgetter("_version")
 """How often a tensor was written in place. It raises RuntimeError for one made in inference mode."""
 
 
+wrapper_tensor: Callable[..., Any] = Tensor._make_wrapper_subclass
+"""Makes an instance of a tensor subclass that has sizes and strides, but no memory of its own."""
+
+arguments_of: Callable[[Any], Sequence[Any]] = attrgetter("_schema.arguments")
+"""An ATen op's arguments, each with its `name` and `alias_info`."""
+
+
 def has_values(tensor: Tensor) -> bool:
     """False for the meta and fake tensors that tracers and shape checks run a model on."""
     return not (tensor.is_meta or is_fake(tensor))

@@ -84,6 +84,14 @@ def test_with_no_dense_table_every_layer_is_missing(cli):
     assert missing(cli, "--engine vllm --model llama-8b", 1) == expected
 
 
+def test_a_layer_that_the_checkpoint_leaves_in_16_bits_needs_no_table(cli):
+    write(Path("t", MOE))
+    scheme = {"quant_method": "fp8", "weight_block_size": [128, 128], "ignored_layers": ["down_proj"]}
+    write(Path("config.json"), {"model_type": "llama", "num_hidden_layers": 1, "quantization_config": scheme})
+    needed = {file_name(gpu="<GPU>", n=n, k=4096) for n in (12288, 4096, 22016)}
+    assert set(missing(cli, "--engine vllm --model config.json", 1)) == needed
+
+
 def test_a_checkpoint_that_the_engine_has_no_tables_for_is_refused(cli):
     write(Path("t", file_name()))
     config = {"model_type": "llama", "num_hidden_layers": 1, "quantization_config": {"quant_method": "fp8"}}

@@ -53,14 +53,25 @@ def test_a_layer_that_always_loses_stays_in_16_bits(rig):
     assert "1 because 16 bits are faster at every M" in rig.lines[0]
 
 
-@pytest.mark.parametrize(("budget", "in_fp8"), [(None, [GATE_UP, DOWN]), (0.9, [GATE_UP]), (1.6, [])])
+@pytest.mark.parametrize(("budget", "in_fp8"), [(0.6, [GATE_UP, DOWN]), (0.9, [GATE_UP]), (1.6, [])])
 def test_the_budget_decides_which_layers_keep_16_bits_for_the_m_where_fp8_loses(rig, budget, in_fp8):
     rig.gpu.tune(GATE_UP, DOWN, few=90.0)
     model = load(rig, checkpoint := Checkpoint(None), budget)
     assert fp8_layers_at(rig, model, checkpoint, 4) == in_fp8
     assert fp8_layers_at(rig, model, checkpoint, 100) == [GATE_UP, DOWN]
     held = sum(p.nbytes for layer in (model.gate_up_proj, model.down_proj) for p in layer.parameters())
-    assert held <= (budget or 0.6) * 2 * 3 * WIDTH * HIDDEN
+    assert held <= budget * 2 * 3 * WIDTH * HIDDEN
+
+
+@pytest.mark.parametrize(("few", "in_fp8"), [(41.0, [GATE_UP, DOWN]), (90.0, [GATE_UP])])
+def test_with_no_budget_given_no_layer_gets_over_3_percent_slower(rig, few, in_fp8):
+    rig.gpu.tune(GATE_UP)
+    rig.gpu.tune(DOWN, few=few)
+    model = load(rig, checkpoint := Checkpoint(None))
+    assert ("no room for both" in rig.lines[0]) == (DOWN not in in_fp8)
+    assert fp8_layers_at(rig, model, checkpoint, 100) == in_fp8
+    rig.reload(model, other := Checkpoint(None, seed=1))
+    assert fp8_layers_at(rig, model, other, 100) == in_fp8
 
 
 def test_the_compile_cache_follows_which_layers_keep_16_bits(rig):

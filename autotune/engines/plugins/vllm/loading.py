@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 import autotune
-from autotune.conversion.plan import Plan
+from autotune.conversion.plan import Plan, Weights
 from autotune.engines.plugins.entry import VLLM
 from autotune.engines.plugins.startup import Startup
 from autotune.engines.plugins.vllm import compat
@@ -29,9 +29,9 @@ class Load(Startup):
         )
         self.vllm_config = vllm_config
         self.plans: dict[str, Plan] = {}
-        """The layers that `--quantization autotune` quantizes, by name."""
-        self.second_copies: set[str] | None = None
-        """Those of them that keep their 16-bit weight too. It is decided once all of them are known."""
+        """The layers that `--quantization autotune` may quantize, by name."""
+        self.weights: dict[str, Weights] | None = None
+        """Which copies of its weight each of them keeps. It is decided once all of them are known."""
 
     def _fused_inputs(self, fallback: bool) -> tuple[str, ...]:
         """A single row has a SiLU kernel of its own, and vLLM starts up with one only to capture a graph."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from autotune._errors import InputError
-from autotune.conversion.plan import Plan, second_copies
+from autotune.conversion.plan import Plan, choose_weights
 from autotune.engines.plugins.startup import Operands, ServedLayer
 from autotune.engines.plugins.vllm import compat
 from autotune.engines.plugins.vllm.loading import (
@@ -25,13 +25,15 @@ from autotune_kernels.reference import quantize_weight
 
 NAME = "autotune"
 _BUDGET_KEY = "autotune_memory_budget"
-_DEFAULT_BUDGET = 0.6
+_LOSES = "FP8 alone would be slower than 16 bits at some M, and the budget has no room for both"
 
 
-def memory_budget(vllm_config: Any) -> float:
-    """The most that the quantized layers may take, as a share of their 16-bit size."""
+def memory_budget(vllm_config: Any) -> float | None:
+    """The most that the quantized layers may take, as a share of their 16-bit size, if the user has said."""
     given = vllm_config.additional_config
-    budget = given.get(_BUDGET_KEY, _DEFAULT_BUDGET) if isinstance(given, dict) else _DEFAULT_BUDGET
+    if not isinstance(given, dict) or _BUDGET_KEY not in given:
+        return None
+    budget = given[_BUDGET_KEY]
     if isinstance(budget, bool) or not isinstance(budget, int | float) or not budget >= 0.5:
         raise InputError(f"{_BUDGET_KEY} must be a number, and at least 0.5 as FP8 alone is, not {budget!r}")
     return float(budget)
@@ -128,14 +130,14 @@ class AutotuneLinearMethod(compat.LinearMethodBase):  # type: ignore[misc]
         if matrix.dtype not in DTYPES:
             return
         if (load := current_load()) is not None:
-            if compat.reads_weight_itself(layer):
+            if load.weights is None:
+                load.weights = choose_weights(load.plans, memory_budget(load.vllm_config))
+                note_for_compile_cache(sorted(load.weights.items()))
+            if (is_read := compat.reads_weight_itself(layer)) or load.weights[self._name] == "bf16":
                 layer.quant_method = compat.UnquantizedLinearMethod()
-                load.decline(None, compat.READS_WEIGHT)
+                load.decline(None if is_read else self._problem, compat.READS_WEIGHT if is_read else _LOSES)
                 return
-            if load.second_copies is None:
-                load.second_copies = second_copies(load.plans, memory_budget(load.vllm_config))
-                note_for_compile_cache(sorted(load.second_copies))
-            self._keeps_16_bits = self._name in load.second_copies
+            self._keeps_16_bits = load.weights[self._name] == "both"
 
             def operands() -> Operands:
                 return self._operands(layer, compat.applied_bias(layer))
