@@ -19,6 +19,7 @@ def add_lora_linear(y, x, a_stacked, b_stacked, scale, slices):
 
 @pytest.mark.parametrize("form", ["channel", "static", "fp8-block", None])
 def test_an_adapter_is_added_to_our_output(rig, form):
+    rig.gpu.tune((HIDDEN, WIDTH))
     base = rig.load(Checkpoint(form, bias=True), None if form else "autotune").down_proj
     x, a, b = (torch.randn(shape).bfloat16() / 4 for shape in ((5, WIDTH), (RANK, WIDTH), (HIDDEN, RANK)))
     layer = RowParallelLinearWithLoRA(base)
