@@ -21,6 +21,7 @@ from autotune.checkpoints.tensor_files import write_object, write_tensors
 from autotune.conversion import sites
 from autotune.conversion.compressed_tensors import held_copies, layer_tensors, quantization_config
 from autotune.conversion.plan import Plan
+from autotune.layers.callers import is_from_library
 from autotune.layers.linear import Linear
 from autotune.runtime.handle import DTYPES
 
@@ -75,7 +76,8 @@ def _needs_own_layout(model: nn.Module) -> bool:
         from autotune.conversion.split_experts import stacked_experts
 
         return bool(getattr(model, "_hf_peft_config_loaded", False) or stacked_experts(model))
-    return hasattr(model, "save_pretrained")
+    # Any other class may mean something else by that name, such as a call of `save`.
+    return is_from_library(type(model)) and hasattr(model, "save_pretrained")
 
 
 def _write(folder: Path, model: nn.Module, layers: dict[str, Linear], others: dict[str, Tensor]) -> None:

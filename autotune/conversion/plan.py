@@ -15,6 +15,7 @@ from autotune._resolve.buckets import Bucket
 from autotune.conversion.usage import Mix
 from autotune.runtime.dispatch import look_up, modes_of, pin, spans
 from autotune.runtime.handle import Handle
+from autotune.runtime.runner import FAILED
 from autotune_kernels.device import Device
 from autotune_kernels.problem import Problem
 
@@ -113,6 +114,18 @@ class Plan:
         """Whether FP8 is the choice at some M that the layer runs."""
         return any(span.best.precision == "fp8" for case in self._cases for span, _ in case)
 
+    @property
+    def winner_failed(self) -> bool:
+        """Whether, at some M that the layer runs, each config that beats BF16 has failed to compile."""
+        if not FAILED or self.invariant:
+            return False
+        winners = (
+            look_up(self._handle, self.gpu, span.mode, fallback=True).at(span.bucket.m_min).configs
+            for case in self._cases
+            for span, _ in case
+        )
+        return any(found and all((c, self.problem, self.gpu) in FAILED for c in found) for found in winners)
+
     @cached_property
     def needs_16_bits(self) -> bool:
         """Whether FP8 alone would be more than `MAX_LOSS` slower than BF16, or may be and was not timed."""
@@ -170,6 +183,13 @@ def choose_weights(
                 first.add(name)
     both = _second_copies(in_fp8, memory_budget, first)
     return {name: "both" if name in both else "fp8" if name in in_fp8 else "bf16" for name in plans}
+
+
+def weights_without_winner(plan: Plan, memory_budget: float | None, rounded: bool) -> Weights:
+    """For an FP8-only layer whose winner does not compile. The rest of a budget may be spent already."""
+    if memory_budget is None:
+        return "fp8" if rounded else "bf16"
+    return "both" if plan.fp8_bytes <= (memory_budget - 1) * plan.high_precision_bytes else "fp8"
 
 
 def _second_copies(plans: Mapping[str, Plan], memory_budget: float, first: Collection[str]) -> set[str]:

@@ -11,7 +11,7 @@ from autotune._resolve.sources import sources
 from autotune.conversion import placement, sites
 from autotune.conversion.gated_mlp import fuse_mlps
 from autotune.conversion.options import Options
-from autotune.conversion.plan import Plan, Weights
+from autotune.conversion.plan import Plan, Weights, weights_without_winner
 from autotune.conversion.sources import Source
 from autotune.layers.drop_in import DropInLinear
 from autotune.layers.fp8_tensor import Fp8Tensor
@@ -38,9 +38,8 @@ def replace_layers(
         ):
             # Accelerate offloads only parameters, and only a drop-in layer holds its FP8 copy in one.
             drop_in = options.drop_in or placement.is_offloaded(model.get_submodule(path))
-            layer = _build(DropInLinear if drop_in else Linear, plans[path], weights[path], source(path))
-            if options.warm_up:
-                layer._warm_up()
+            kind = DropInLinear if drop_in else Linear
+            layer = _warm_layer(kind, plans[path], weights[path], source(path), options)
             placement.hand_over(model.get_submodule(path), layer)
             sites.swap(model, paths[path], layer)
     finally:
@@ -49,6 +48,18 @@ def replace_layers(
 
             attach_quantizer(model)
     return fuse_mlps(model, options.warm_up)
+
+
+def _warm_layer(kind: type[Linear], plan: Plan, weights: Weights, source: Source, options: Options) -> Linear:
+    layer = _build(kind, plan, weights, source)
+    if options.warm_up:
+        layer._warm_up()
+    if weights == "fp8" and plan.winner_failed:
+        instead = weights_without_winner(plan, options.memory_budget, isinstance(source.weight, Fp8Tensor))
+        if instead != weights:
+            del layer  # to free its FP8 copy first
+            return _warm_layer(kind, plan, instead, source, options)
+    return layer
 
 
 def _build(kind: type[Linear], plan: Plan, weights: Weights, source: Source) -> Linear:

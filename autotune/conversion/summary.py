@@ -19,6 +19,8 @@ from autotune.layers.fp8_tensor import Fp8Tensor
 from autotune.layers.linear import Linear
 from autotune.models.shape import join_names
 
+_WINNER_FAILED = "the FP8 kernel that beats BF16 at some M does not compile here"
+
 
 @dataclass(frozen=True)
 class LayerSummary:
@@ -122,6 +124,8 @@ def _reason(weights: Weights | None, plan: Plan) -> str:
         return f"{reason}; invariant, so a row at a time" if plan.invariant else reason
     if plan.invariant:
         return "invariant, so one kernel at every M"
+    if plan.winner_failed:
+        return _WINNER_FAILED
     if weights == "fp8":
         return "no room for a second copy" if plan.gain else "BF16 would gain nothing"
     if not plan.ever_runs_fp8:
@@ -160,6 +164,8 @@ def _lines(summary: Summary) -> Iterator[str]:
 
 
 def _details(layer: LayerSummary) -> Iterator[str]:
+    if layer.reason.startswith(_WINNER_FAILED):
+        return  # the ranges name kernels that do not run
     if not any(span.fp8.precision == "fp8" for span in layer._ranges):
         return
     if layer.weights == "bf16" and any(span.best.precision == "fp8" for span in layer._ranges):

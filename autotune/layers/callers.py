@@ -30,6 +30,11 @@ def is_saving_checkpoint() -> bool:
     return saves and _package(frame) in (*_LIBRARIES, "huggingface_hub")
 
 
+def is_from_library(kind: type) -> bool:
+    """Whether the class, or a base of it, is a model library's."""
+    return any(base.__module__.partition(".")[0] in _LIBRARIES for base in kind.__mro__)
+
+
 def is_called_from(package: str) -> bool:
     """Whether that package's code is anywhere on this thread's stack."""
     return any(_package(frame) == package for frame, _ in traceback.walk_stack(None))

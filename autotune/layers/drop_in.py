@@ -57,6 +57,8 @@ class DropInLinear(Linear):
             rounded = self._rounded or high_precision is None
             encoding = Encoding(self.in_features, self._problem.recipe, rounded)
             plain = None if high_precision is None else high_precision.data
+            if plain is not None and high_precision is self.weight and self._dispatch.uses_bf16:
+                plain = plain.clone()  # a write to the caller's tensor would not reach the FP8 copy
             weight = Fp8Tensor.of(fp8, plain, encoding, self._dtype)
         assert weight is not None
         self._parameters["weight"] = frozen(weight)

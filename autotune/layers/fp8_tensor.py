@@ -182,7 +182,8 @@ class Fp8Tensor(Tensor):
         fits = (new.shape, new.dtype, new.device) == (self.shape, self.dtype, self.device) and self.is_whole()
         new = whole(new.detach())
         if fits and not isinstance(new, Fp8Tensor):
-            new = self._like(self._quantize(new), None if self.high_precision is None else new, self.dtype)
+            kept = None if self.high_precision is None else new.clone()  # the caller may write to `new`
+            new = self._like(self._quantize(new), kept, self.dtype)
             finish_writes(self.device)
         if self.on_assignment is not None:
             self.on_assignment(new)

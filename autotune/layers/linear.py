@@ -87,7 +87,7 @@ class Linear(WeightCopies):
             if type(m) is not int:  # under `torch.jit.trace`
                 return self._forward_unusual(x)
             if m == 0:
-                return functional.linear(x, x.new_empty((self.out_features, k)))
+                return x[..., :1] * x.new_empty(self.out_features)  # which keeps the graph of gradients
             if choice is None:
                 runner, unready = self._dispatch.best.select(m, False)
                 if unready is not None:

@@ -226,14 +226,20 @@ class WeightCopies(nn.Linear):
 
     def _keep_used_copies(self) -> None:
         fp8 = self._fp8_weight() if self._dispatch.uses_fp8 else self._fp8_copy()
-        self._hold(self._high_precision_copy() if self._dispatch.uses_bf16 else None, fp8)
+        kept = self._high_precision_copy() if self._dispatch.uses_bf16 else None
+        if kept is None and self._fallback:  # a winner that does not compile can no longer fall to BF16
+            self._dispatch = self._dispatch_of(parse_handle(self._dispatch.handle), self._device, False)
+        self._hold(kept, fp8)
+
+    def _dispatch_of(self, handle: Handle, device: torch.device, fallback: bool) -> Dispatch:
+        return Dispatch(handle, device, self.bias is not None, fallback, keeps_weight=True)
 
     def _bind(self, dtype: torch.dtype, device: torch.device, fallback: bool, fp8: bool = True) -> None:
         """Looks up the layer's choices for this dtype and device. Without `fp8`, they are all 16-bit."""
         handle = Handle(with_dtype(self._problem, dtype), self._mode, self._invariant)
         if self._only_16_bits or not fp8:
             handle = replace(pin(handle, device, fallback), tables=_BF16_AT_EVERY_M)
-        self._take(Dispatch(handle, device, self.bias is not None, fallback), dtype)
+        self._take(self._dispatch_of(handle, device, fallback), dtype)
         if self._invariant and self._dispatch.uses_bf16 and device.type == "cuda":
             message = "no FP8 kernel runs here, so an invariant layer runs a row at a time, which is slow"
             warnings.warn(message, AutotuneWarning, stacklevel=1)
@@ -322,9 +328,7 @@ class WeightCopies(nn.Linear):
         if self._only_16_bits or dtype not in DTYPES:
             self._bind(dtype, device, self._may_fall_back())
         else:
-            self._take(
-                Dispatch(parse_handle(handle), device, self.bias is not None, self._may_fall_back()), dtype
-            )
+            self._take(self._dispatch_of(parse_handle(handle), device, self._may_fall_back()), dtype)
         if self._dispatch.uses_fp8:
             self._fp8_weight()
         self._finish_update()

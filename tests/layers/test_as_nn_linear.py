@@ -102,6 +102,21 @@ def test_a_write_by_any_route_serves_at_every_m(gpu, kind, mode):
         assert bool(gpu.launched) == (kind != "bf16"), name
 
 
+@pytest.mark.parametrize("given", ["at conversion", "as weight", "as data"])
+def test_a_write_to_the_tensor_that_it_was_given_reaches_no_copy(gpu, given):
+    gpu.tune(SHAPE, few=50.0)
+    model = stack(SHAPE)
+    source = model[0].weight
+    autotune.convert(model, memory_budget=2, drop_in=True)
+    if given == "as weight":
+        model[0].weight = source
+    elif given == "as data":
+        model[0].weight.data = source
+    before = copy.deepcopy(model)
+    source.neg_()
+    assert same_outputs(model, before)
+
+
 def test_data_that_was_put_aside_can_be_put_back(kind):
     _, layer = pair()
     before, old = copy.deepcopy(layer), layer.weight.data
@@ -232,6 +247,14 @@ CALLS = {
 def test_it_takes_the_calls_that_nn_linear_takes(kind, drop_in, call):
     (plain, layer), x = pair(drop_in), rows(32, 200)
     assert error(CALLS[call](layer, x), CALLS[call](plain, x)) < 0.06
+
+
+def test_a_call_with_no_rows_allocates_nothing_of_the_weights_size(kind):
+    _, layer = pair()
+    host = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=host, profile_memory=True, acc_events=True) as profile:
+        assert layer(rows(0, 200)[None]).shape == (1, 0, 64)
+    assert all(event.cpu_memory_usage < 64 * 200 for event in profile.events())
 
 
 def test_input_that_it_cannot_take_is_named(gpu):

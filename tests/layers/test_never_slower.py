@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import autotune
+from autotune.runtime import runner
 from layers.tiny import IDS, LLAMA_SHAPES, causal_lm, reasons, rows, same_state, stack, weights
 
 SQUARE = (128, 128)
@@ -86,3 +87,49 @@ def test_the_decision_is_saved(gpu, wins_at_one, tmp_path):
     assert weights(autotune.convert(source)) == ["bf16", "fp8"]
     autotune.save(source, tmp_path)
     assert weights(autotune.load(model, tmp_path)) == ["bf16", "fp8"] and same_state(model, source)
+
+
+@pytest.fixture
+def winner_fails(gpu, monkeypatch):
+    """The winner above M = 16 does not compile. The next config does, and is not known to beat BF16."""
+    gpu.tune(SQUARE)
+    winner = autotune.lookup(32, *SQUARE, gpu="h100")
+
+    def make_plan(config, *args):
+        if (config.kernel, config.params) == (winner.kernel, winner.config):
+            raise RuntimeError("the compiler failed")
+        return gpu.make_plan(config, *args)
+
+    monkeypatch.setattr(runner, "make_plan", make_plan)
+    with pytest.warns(autotune.AutotuneWarning, match="does not work here"):
+        yield
+
+
+@pytest.mark.parametrize("drop_in", [False, True])
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [({}, "bf16"), ({"memory_budget": 2}, "both"), ({"memory_budget": 0.6}, "fp8"), ({"m": [1]}, "fp8")],
+)
+def test_a_winner_that_does_not_compile_is_not_counted_on(winner_fails, options, expected, drop_in):
+    model, x = stack(SQUARE, SQUARE), rows(32)
+    want = model(x)
+    summary = autotune.convert(model, drop_in=drop_in, **options)
+    assert weights(summary) == [expected] * 2 and torch.equal(model(x), want) == (expected != "fp8")
+    assert ("does not compile" in reasons(summary)["1"]) == ("m" not in options)
+    assert "would win" not in str(summary)
+
+
+@pytest.mark.parametrize("then", ["nothing", "pickle", "move"])
+def test_bf16_serves_for_a_failed_winner_while_the_layer_holds_that_weight(gpu, winner_fails, then):
+    gpu.forget_winners()
+    gpu.tune(SQUARE, one=50.0)
+    source, x = stack(SQUARE)[0], rows(32)
+    layer = autotune.Linear.from_linear(source)
+    gpu.forget_winners()
+    gpu.tune(SQUARE)
+    layer.bias = source.bias  # which looks the choices up again, and drops no copy
+    layer = copy.deepcopy(layer) if then == "pickle" else layer.cpu() if then == "move" else layer
+    layer(x)
+    gpu.launched.clear()
+    y = layer(x)
+    assert (layer.weight is None) == bool(gpu.launched) == (not torch.equal(y, source(x))) == (then == "move")

@@ -96,6 +96,16 @@ def test_a_model_converted_with_no_gpu_is_saved_in_fp8_for_one(gpu, tmp_path):
     assert weights(autotune.load(model, tmp_path, memory_budget=0.6)) == ["fp8"]
 
 
+def test_a_save_pretrained_of_the_users_own_is_not_called(tmp_path):
+    class Model(torch.nn.Sequential):
+        def save_pretrained(self, folder):
+            autotune.save(self, folder)
+
+    autotune.convert(model := Model(*stack(SQUARE)))
+    model.save_pretrained(tmp_path)
+    assert (tmp_path / "autotune" / "manifest.json").exists()
+
+
 def test_a_large_model_is_sharded(monkeypatch, tmp_path):
     monkeypatch.setattr(tensor_files, "SHARD_BYTES", 20_000)
     source, model, x = stack(*[SQUARE] * 3), stack(*[SQUARE] * 3), rows(2)
