@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from autotune import ops
 from autotune.conversion.gated_pattern import Parts, gated_parts
+from autotune.conversion.placement import is_offloaded
 from autotune.conversion.sites import is_hooked
 from autotune.layers.drop_in import DropInLinear
 from autotune.layers.linear import Linear
@@ -25,7 +26,8 @@ def fuse_mlps(model: nn.Module, warm_up: bool) -> list[str]:
         if forward is None and any(map(_may_fuse, module.children())):
             parts = gated_parts(module)
             forward = parts and GatedForward(children_of(module), parts)
-        if isinstance(forward, GatedForward) and _may_fuse(forward.down):
+        # An offloaded layer has no weight to launch a kernel on, except inside its own `forward`.
+        if isinstance(forward, GatedForward) and _may_fuse(forward.down) and not is_offloaded(forward.down):
             if warm_up:
                 forward.down._warm_up(["silu_mul"])
             module.forward = forward

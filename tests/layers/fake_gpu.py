@@ -43,6 +43,8 @@ class FakeGpu:
         scaling = FAMILIES[config.kernel].input_scaling(config.params, problem)
 
         def plan(x, weight, bias, y):
+            # Torch lets a meta operand pass, and a kernel would be given its null address.
+            assert all(tensor is None or tensor.device == y.device for tensor in (*weight, bias))
             self.launched.append((problem.n, problem.k, isinstance(x, reference.Quantized)))
             y.copy_(reference.linear(x, weight, bias, problem.k, scaling))
 
