@@ -87,7 +87,7 @@ class Linear(WeightCopies):
             if type(m) is not int:  # under `torch.jit.trace`
                 return self._forward_unusual(x)
             if m == 0:
-                return x[..., :1] * x.new_empty(self.out_features)  # which keeps the graph of gradients
+                return torch.mul(x[..., :1], x.new_empty(self.out_features))  # so a gradient reaches `x`
             if choice is None:
                 runner, unready = self._dispatch.best.select(m, False)
                 if unready is not None:
