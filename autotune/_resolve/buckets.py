@@ -10,6 +10,9 @@ from autotune._errors import InputError
 EDGES = tuple(1 << power for power in range(14))
 MAX_M = 1 << 20
 
+RIDGE_M = 256
+"""Up to about this M a layer's time is that of reading its weight. Above, it grows with M."""
+
 
 class Bucket(NamedTuple):
     """`m_min..m_max`; an `m_max` of None is open-ended."""

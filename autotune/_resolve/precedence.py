@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from autotune._choice import Source
-from autotune._resolve.buckets import Bucket
+from autotune._resolve.buckets import RIDGE_M, Bucket
 from autotune._resolve.records import (
     as_device,
     bucket_of,
@@ -27,8 +27,6 @@ ORIGINS: tuple[Source, ...] = ("tuned", "shipped", "replayed")
 
 # Through Triton's ordinary launch a layer costs the host about 40 us, and twice that on a slow CPU.
 _ORDINARY_LAUNCHES_US = 80
-# Above this M a layer's time grows with M, and below it the time is that of reading the weight.
-_COMPUTE_BOUND_M = 256
 
 
 class Span(NamedTuple):
@@ -126,7 +124,7 @@ def why_steps_aside(winner: Winner) -> str:
     """Why the baseline serves although it lost an eager comparison. Empty if the winner stands."""
     if winner.mode != "eager" or not winner.beats_baseline or not operation_for(winner.key).served:
         return ""
-    share_at_bottom = max(winner.m_min, _COMPUTE_BOUND_M) / max(bucket_of(winner).m, _COMPUTE_BOUND_M)
+    share_at_bottom = max(winner.m_min, RIDGE_M) / max(bucket_of(winner).m, RIDGE_M)
     if launch_outlasts(winner.baseline_us * share_at_bottom) and has_cheap_launch(winner.provenance.triton):
         return "FP8 won only with a cheap launch, which this release of Triton does not allow"
     return ""

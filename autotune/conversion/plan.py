@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from autotune._choice import Choice
-from autotune._resolve.buckets import Bucket
+from autotune._resolve.buckets import RIDGE_M, Bucket
 from autotune.conversion.usage import Mix
 from autotune.runtime.dispatch import look_up, modes_of, pin, spans
 from autotune.runtime.handle import Handle
@@ -25,8 +25,6 @@ DEFAULT_MEMORY_BUDGET = 0.6
 MAX_LOSS = 0.03
 """How much slower than BF16 a layer may become to save memory, unless the user sets a budget."""
 
-# Up to about this M a layer's time is that of reading its weight. Above, it grows with M.
-_RIDGE_M = 256
 # How much slower than BF16 an untimed FP8 choice is assumed to be: about one launch.
 _UNTIMED_LOSS_US = 3.0
 
@@ -91,8 +89,8 @@ class Plan:
     def _cases(self) -> list[list[tuple[RangeChoices, float]]]:
         """Each mix in each mode, as ranges of M and how much each counts."""
         if not self.mixes:
-            # A microsecond matters less in a longer call, so ranges above `_RIDGE_M` count for less.
-            return [[(span, 1 / max(span.bucket.m / _RIDGE_M, 1))] for span in self.ranges]
+            # A microsecond matters less in a longer call, so ranges above `RIDGE_M` count for less.
+            return [[(span, 1 / max(span.bucket.m / RIDGE_M, 1))] for span in self.ranges]
         return [
             [(s, calls) for m, calls in mix for s in self.ranges if s.mode == mode and s.bucket.covers(m)]
             for mix in self.mixes
