@@ -9,6 +9,7 @@ import click
 from autotune import _lookup
 from autotune._choice import Choice
 from autotune._resolve import gpus
+from autotune._resolve.records import WHY_STALE
 from autotune.cli import completion, options
 from autotune.cli.database import serving_from
 from autotune.cli.output import note, print_json, say
@@ -83,4 +84,4 @@ def _describe(choice: Choice) -> Iterator[tuple[str, str]]:
         against = f"BF16 {choice.bf16_us:.1f} us, speed-up {choice.bf16_us / choice.time_us:.2f}x"
         yield "time", f"{choice.time_us:.1f} us ({against})"
     if choice.stale:
-        yield "stale", "Triton, the kernel or the timing method has changed since it was timed"
+        yield "stale", f"{WHY_STALE} since it was timed"
