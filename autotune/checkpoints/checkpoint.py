@@ -18,7 +18,13 @@ from autotune.checkpoints.tensor_files import TensorFiles
 from autotune.conversion.compressed_tensors import NO_EXTRAS
 from autotune.layers.fp8_tensor import Fp8Tensor
 from autotune.layers.stacks import is_pair
-from autotune.layers.stored_fp8 import QUANTIZATION_NAMES, StoredFp8
+from autotune.layers.stored_fp8 import (
+    QUANTIZATION_NAMES,
+    StoredFp8,
+    StoredStack,
+    quantization_keys,
+    stackable,
+)
 from autotune.models.configs import local_config
 from autotune.models.quantization import Scheme, implied_scheme, rotates_at_run_time
 
@@ -60,10 +66,11 @@ class Checkpoint:
         if not (keys := fp8_keys(self.files)):
             raise InputError(f"{folder} holds no FP8 weight: load it as usual and use autotune.convert")
         by_holder = {saved.stored_as: Scheme(saved.recipe) for saved in self.saved_experts.values()}
-        self.layers = {}
+        self.layers: dict[str, StoredFp8 | StoredStack] = {}
         for key in keys:
             holder = key.rsplit(".", 3)[0]
-            scheme = by_holder.get(holder) or (routed if holder.rpartition(".")[2] == "experts" else dense)
+            is_routed = holder.rpartition(".")[2] == "experts" or len(self.files.entries[key].shape) == 3
+            scheme = by_holder.get(holder) or (routed if is_routed else dense)
             self.layers[key.removesuffix(".weight")] = self._layer(key, scheme.recipe, scheme.static)
 
     def _check_experts(self, path: str, saved: SavedExperts) -> None:
@@ -77,9 +84,10 @@ class Checkpoint:
         if shapes[1:] != [(len(downs), *self.files.entries[downs[0]].shape)] or not is_pair(*shapes):
             raise self.fault(f"{EXTRAS}/ lacks the 16-bit copy of {path}")
 
-    def _layer(self, key: str, recipe: str | None, static: bool) -> StoredFp8:
+    def _layer(self, key: str, recipe: str | None, static: bool) -> StoredFp8 | StoredStack:
         path, entry = key.removesuffix(".weight"), self.files.entries[key]
-        if entry.dtype != "F8_E4M3" or len(entry.shape) != 2 or path == key:
+        is_stack = len(entry.shape) == 3 and all(entry.shape)
+        if entry.dtype != "F8_E4M3" or not (is_stack or (len(entry.shape) == 2 and path != key)):
             raise self.fault(f"{key} is {entry.dtype} {list(entry.shape)}, not a layer's E4M3 [N, K] weight")
         if saved := self.saved.get(path):
             recipe, static = saved.recipe, saved.static
@@ -90,10 +98,11 @@ class Checkpoint:
                 raise self.fault(f"{EXTRAS}/ lacks the 16-bit copy of {key}")
         if recipe is None:
             raise self.fault(f"{key} is FP8, but no quantization config or manifest says how it is scaled")
-        names = [name for name in ("weight", *QUANTIZATION_NAMES) if f"{path}.{name}" in self.files.entries]
+        names = {key: "weight"} | quantization_keys(key)
+        tensors = {name: self.files.read(own) for own, name in names.items() if own in self.files.entries}
         try:
-            return StoredFp8(
-                path, {name: self.files.read(f"{path}.{name}") for name in names}, recipe, static
+            return (
+                StoredStack(path, tensors, recipe) if is_stack else StoredFp8(path, tensors, recipe, static)
             )
         except InputError as error:
             raise self.fault(str(error)) from None
@@ -121,13 +130,13 @@ class Checkpoint:
 
     def keys(self, model_keys: Container[str]) -> list[str]:
         """Without the scales, which travel with their weights. A model may have a tensor of such a name."""
-        entries, keys = self.files.entries, []
+        entries, keys, of_stacks = self.files.entries, [], _stacks_scales(self.files)
         for key, entry in entries.items():
             scales = [key + end for end in ("_scale", "_scale_inv") if key + end in entries]
-            is_weight = key in model_keys or key.endswith(".weight")
+            is_weight = key in model_keys or key.endswith(".weight") or len(entry.shape) == 3
             if is_weight and any(s not in model_keys for s in scales) and not entry.dtype.startswith("F8"):
                 raise self.fault(f"{key} has a scale, but is {entry.dtype} and not E4M3")
-            if key in model_keys or key.rpartition(".")[2] not in QUANTIZATION_NAMES:
+            if key in model_keys or not (key.rpartition(".")[2] in QUANTIZATION_NAMES or key in of_stacks):
                 keys.append(key)
         return keys
 
@@ -136,9 +145,7 @@ class Checkpoint:
         layer = self.layers.get(key.removesuffix(".weight"))
         if layer is None:
             return self.files.read(key)
-        weight = layer.tensor(dtype)
-        weight.encoding = weight.encoding._replace(stackable=True)
-        return weight
+        return layer.tensor(dtype) if isinstance(layer, StoredStack) else stackable(layer.tensor(dtype))
 
     def with_saved_copy(self, path: str, weight: Fp8Tensor) -> Fp8Tensor:
         """The weight with the 16-bit copy that `save` kept of it, if it kept one."""
@@ -178,8 +185,16 @@ def _targets_experts(group: object) -> bool:
     return False
 
 
+def _stacks_scales(files: TensorFiles) -> set[str]:
+    stacks = (
+        key for key, entry in files.entries.items() if entry.dtype == "F8_E4M3" and len(entry.shape) == 3
+    )
+    return {scale for key in stacks for scale in quantization_keys(key)}
+
+
 def fp8_keys(files: TensorFiles) -> list[str]:
-    keys = [key for key, entry in files.entries.items() if entry.dtype.startswith("F8")]
+    scales = _stacks_scales(files)
+    keys = [key for key, entry in files.entries.items() if entry.dtype.startswith("F8") and key not in scales]
     return [key for key in keys if key.rpartition(".")[2] not in QUANTIZATION_NAMES]
 
 

@@ -22,7 +22,8 @@ class Encoding(NamedTuple):
     """`rounded` is false only if a 16-bit copy holds more than the FP8 values do.
 
     `input_scale` is a checkpoint's static activation scale, on its way to the layer that will use it.
-    `stackable` marks a checkpoint's weight, which stays in FP8 when a loader stacks and joins experts.
+    `stackable` marks a checkpoint's weight, which stays in FP8 when a loader stacks, joins or transposes
+    experts.
     """
 
     k: int
@@ -158,6 +159,8 @@ class Fp8Tensor(Tensor):
                 return None
             if first.is_whole() and (result := first._keep_fp8(func, args[1:], kwargs)) is not None:
                 return result
+            if first._is_transposed_stack() and (result := first._copy_transposed(func, kwargs)) is not None:
+                return result
         if func in (aten.stack.default, aten.cat.default) and (stack := _joined(func, *args)) is not None:
             return stack
         return _run_dequantized(func, args, kwargs)
@@ -194,6 +197,26 @@ class Fp8Tensor(Tensor):
         if type(fp8.values) is Tensor:  # and not a tracer's
             finish_writes(copy.device)
         return copy
+
+    def _is_transposed_stack(self) -> bool:
+        is_stack = self.encoding.stackable and self.dim() == self.fp8_values.dim() == 3
+        return is_stack and self.high_precision is None and self.mT.is_whole()  # type: ignore[attr-defined]
+
+    def _copy_transposed(self, func: Any, kwargs: dict[str, Any]) -> Fp8Tensor | None:
+        """None for an op that is no copy, and if the scales cannot follow the values into contiguous rows."""
+        if func not in (aten._to_copy.default, aten.clone.default):
+            return None
+        if kwargs.get("memory_format") is not torch.contiguous_format:
+            return self._keep_fp8(func, (), kwargs)
+        scale, (_, n, k) = self.fp8_scale, self.shape
+        if self.encoding.recipe == "blockwise":
+            scale = scale.mT
+        elif (scale == scale[:, :1]).all():
+            scale = scale[:, :1].expand(-1, n)
+        else:
+            return None
+        fp8 = Weight(self.fp8_values.view(torch.uint8).mT.contiguous().view(FP8), scale.contiguous())
+        return self.of(fp8, None, self.encoding._replace(k=k), self.dtype)._keep_fp8(func, (), kwargs)
 
     @property
     def data(self) -> Tensor:

@@ -21,6 +21,16 @@ _UNUSED = ("k_scale", "v_scale", "q_scale", "kv_scale", "prob_scale", "output_sc
 QUANTIZATION_NAMES = frozenset((*WEIGHT_SCALES, *INPUT_SCALES, *ZERO_POINTS, *_UNUSED))
 
 
+def quantization_keys(key: str) -> dict[str, str]:
+    """The keys that a weight's scales and zero points may have, each with its name in QUANTIZATION_NAMES."""
+    if key.endswith(".weight"):
+        return {key.removesuffix("weight") + name: name for name in QUANTIZATION_NAMES}
+    # A stack of experts is no module of its own, so they stand beside it, as `down_proj_scale_inv` does.
+    return {
+        f"{key}_{end}": name for name in QUANTIZATION_NAMES for end in (name, name.removeprefix("weight_"))
+    }
+
+
 class StoredFp8:
     """One layer. `tensors` are its E4M3 `[N, K]` weight and its scales, by their names within it.
 
@@ -85,3 +95,35 @@ class StoredFp8:
         k = self.encoding.k
         values = self._bytes.contiguous() if pad_k(k) == k else functional.pad(self._bytes, (0, pad_k(k) - k))
         return Fp8Tensor.of(Weight(values.view(FP8), self.scale), None, self.encoding, dtype)
+
+
+class StoredStack:
+    """The same for one E4M3 weight that holds a matrix for each expert. Activation scales are dynamic.
+
+    A scale has an entry for each expert, or is one number for all. The matrices may be stored transposed.
+    """
+
+    def __init__(self, path: str, tensors: Mapping[str, Tensor], recipe: str) -> None:
+        count, _, columns = tensors["weight"].shape
+        own = {name: t for name, t in tensors.items() if name in ("weight", *WEIGHT_SCALES, *ZERO_POINTS)}
+        own = {name: t.reshape(1).expand(count) if t.numel() == 1 else t for name, t in own.items()}
+        for name, tensor in own.items():
+            if len(tensor) != count:
+                raise InputError(f"the {name} of {path} is {list(tensor.shape)}, and it has {count} experts")
+        self._by_column = recipe != "blockwise" and any(t.shape == (count, 1, columns) for t in own.values())
+        if self._by_column:
+            own = {name: t.mT if t.dim() == 3 else t for name, t in own.items()}
+        self._experts = [
+            StoredFp8(f"{path}.{expert}", {name: t[expert] for name, t in own.items()}, recipe, static=False)
+            for expert in range(count)
+        ]
+
+    def tensor(self, dtype: torch.dtype) -> Tensor:
+        """In the stored shape."""
+        stack = torch.stack([stackable(expert.tensor(dtype)) for expert in self._experts])
+        return stack.mT if self._by_column else stack
+
+
+def stackable(weight: Fp8Tensor) -> Fp8Tensor:
+    weight.encoding = weight.encoding._replace(stackable=True)
+    return weight

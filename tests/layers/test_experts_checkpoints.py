@@ -6,7 +6,7 @@ import weakref
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import FineGrainedFP8Config
+from transformers import AutoConfig, AutoModelForImageTextToText, FineGrainedFP8Config
 from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
 
 import autotune
@@ -85,6 +85,91 @@ def test_a_published_checkpoint_runs_on_its_own_values_and_is_saved_as_it_came(
         assert all(same_bits(logits(load(folder)), logits(model)) for load in (tuned, loaded))
         logits(stock := plain(folder))  # compressed-tensors dequantizes at the first call
         assert same_weights(model, stock, 0.01)
+
+
+def qwen3_vl():
+    """Its experts are published transposed, and its sizes are unlike, so that a wrong turn shows."""
+    text = {"hidden_size": 384, "num_hidden_layers": 1, "num_attention_heads": 4, "num_key_value_heads": 2}
+    text |= {"vocab_size": 96, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1, "out_hidden_size": 384}
+    vision |= {"num_position_embeddings": 4, "deepstack_visual_indexes": []}
+    config = AutoConfig.for_model("qwen3_vl_moe", text_config=text, vision_config=vision)
+    return AutoModelForImageTextToText.from_config(config, dtype=BF16).eval()
+
+
+def publish_stacked(model, folder, form, end, grid, transposed=False, spoil=lambda tensors: None):
+    """`grid` gives the shape of a stack's scale. Returns the stacks that the FP8 values stand for."""
+    model.save_pretrained(folder)
+    tensors = {key: tensor.clone() for key, tensor in model.state_dict().items()}
+    exact = {}
+    for key in [key for key in tensors if ".experts." in key]:
+        stack = tensors[key].mT if transposed else tensors[key]
+        scale = spread = torch.empty(grid(*stack.shape)).uniform_(0.002, 0.008)
+        for dim in range(3):
+            spread = spread if spread.dim() > dim else spread[..., None]
+            spread = spread.repeat_interleave(stack.shape[dim] // spread.shape[dim], dim)
+        tensors |= {key: (stack.float() / spread).to(FP8).contiguous(), key + end: scale}
+        tensors[f"{key}_input_scale"] = torch.tensor(2**-6)
+        wide = (tensors[key].float() * spread).to(BF16)
+        exact[key] = wide.mT if transposed else wide
+    spoil(tensors)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    add_config(folder, FORMATS[form].config)
+    return exact
+
+
+def blocks(count, n, k):
+    return count, n // 128, k // 128
+
+
+@pytest.mark.parametrize(
+    ("transposed", "form", "end", "grid"),
+    [
+        (True, "fp8-block", "_scale_inv", blocks),
+        (False, "fp8-block", "_scale_inv", blocks),
+        (True, "compressed-channel", "_scale", lambda count, n, k: (count, 1, k)),
+        (False, "compressed-channel", "_scale", lambda count, n, k: (count, n, 1)),
+        (True, "compressed-tensor", "_weight_scale", lambda count, n, k: ()),
+        (False, "fp8-static", "_scale_inv", lambda count, n, k: (count, 1, 1)),
+    ],
+)
+def test_experts_that_are_stored_as_stacks_keep_their_values(h100, tmp_path, transposed, form, end, grid):
+    exact = publish_stacked(qwen3_vl() if transposed else moe(), tmp_path, form, end, grid, transposed)
+    for load in (tuned, loaded):
+        model = load(tmp_path, AutoModelForImageTextToText) if transposed else load(tmp_path)
+        assert len(experts_of(model)) == len(exact) // 2
+        for key, want in exact.items():
+            got = model.get_parameter(key)
+            assert got.fp8_values.is_contiguous() and torch.equal(got.dequantize(), want)
+
+
+def test_stacks_whose_scales_run_along_the_inputs_are_dequantized(h100, tmp_path):
+    def rows(count, n, k):
+        return count, n, 1
+
+    exact = publish_stacked(qwen3_vl(), tmp_path, "compressed-channel", "_scale", rows, transposed=True)
+    model = tuned(tmp_path, AutoModelForImageTextToText)
+    assert not experts_of(model) and all(torch.equal(model.get_parameter(k), w) for k, w in exact.items())
+
+
+@pytest.mark.parametrize("load", [tuned, loaded])
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (
+            lambda tensors, key: tensors[key].view(torch.uint8)[2, 3].fill_(0xFF),
+            "down_proj.2.weight holds NaN",
+        ),
+        (lambda tensors, key: tensors.pop(f"{key}_scale_inv"), "down_proj.0 needs one of"),
+        (lambda tensors, key: tensors.update({f"{key}_scale_inv": torch.ones(3, 1, 1)}), "has 4 experts"),
+        (lambda tensors, key: tensors.update({key: tensors[key].to(BF16)}), "has a scale, but is BF16"),
+    ],
+)
+def test_a_bad_stack_is_refused_by_name(tmp_path, load, spoil, message):
+    model, key = moe(num_hidden_layers=1), f"{FIRST}.down_proj"
+    publish_stacked(model, tmp_path, "fp8-block", "_scale_inv", blocks, spoil=lambda found: spoil(found, key))
+    with pytest.raises(InputError, match=message):
+        load(tmp_path)
 
 
 def test_convert_keeps_the_values_of_experts_that_transformers_loaded_in_fp8(gpu, tmp_path):

@@ -155,7 +155,7 @@ def refused(folder, message, model=None, **options):
         ({"1.weight": torch.zeros(130, 1100).to(torch.float8_e5m2)}, PLAIN, "F8_E5M2"),
         ({"1.weight": torch.zeros(130, 1100, dtype=torch.uint8)}, PLAIN, "has a scale, but is U8"),
         ({"1.weight": torch.zeros(130, 64).to(FP8)}, PLAIN, r"the model's is \[130, 1100\]"),
-        ({"experts.up": torch.zeros(2, 4, 4).to(FP8)}, PLAIN, r"experts\.up is F8_E4M3 \[2, 4, 4\]"),
+        ({"experts.up": torch.zeros(2, 2, 4, 4).to(FP8)}, PLAIN, r"experts\.up is F8_E4M3 \[2, 2, 4, 4\]"),
         ({"1.bias": None, "2.bias": torch.ones(1)}, PLAIN, r"lacks the model's 1\.bias; it has 2\.bias"),
         ({"1.pre_quant_scale": torch.ones(1100)}, PLAIN, "no place for its 1.pre_quant_scale"),
         ({}, STATIC, "needs one of input_scale and activation_scale"),
