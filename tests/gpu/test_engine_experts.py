@@ -16,7 +16,7 @@ pytestmark = rig.needs_gpu
 
 @pytest.mark.parametrize("recipe", ["blockwise", "rowwise"])
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
-def test_a_tuned_table_is_right_and_nowhere_slower_than_the_default(engine, recipe, db, tmp_path):
+def test_a_tuned_table_is_right_and_nowhere_slower_than_the_default(engine, recipe, tmp_path):
     if find_spec(engine) is None:
         pytest.skip(f"needs {engine}")
     summary = autotune.tune(
