@@ -117,10 +117,11 @@ class DropInLinear(Linear):
 class _FormWatch:
     """Notices that a weight has another type, device or set of copies. It keeps no tensor alive."""
 
-    __slots__ = ("_form",)
+    __slots__ = ("_form", "transposed")
 
     def __init__(self, weight: Tensor | None) -> None:
         self._form = getattr(weight, "form", None)
+        self.transposed: Tensor | None = None
 
     def differs(self, weight: Tensor | None) -> bool:
         return bool(getattr(weight, "form", None) != self._form)

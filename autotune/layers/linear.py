@@ -98,7 +98,10 @@ class Linear(WeightCopies):
                 parameters: dict[str, Any] = self._parameters
                 if (weight := parameters["weight"]) is None or type(weight) is Fp8Tensor:
                     weight = self._high_precision_weight()
-                return runtime.high_precision_linear(x, weight, parameters["bias"], self._invariant)
+                transposed = None if (watch := self._watch) is None else watch.transposed
+                return runtime.high_precision_linear(
+                    x, weight, parameters["bias"], self._invariant, transposed
+                )
             if x.requires_grad and torch.is_grad_enabled():
                 return _StraightThrough.apply(x, self, runner)  # type: ignore[no-any-return, no-untyped-call]
             return self._run_fp8(runner, x)

@@ -38,6 +38,9 @@ class Policy(NamedTuple):
 
 
 class Watch(Protocol):
+    transposed: Tensor | None
+    """A view of the weight, if it keeps one. It is right until `differs` says otherwise."""
+
     def differs(self, weight: Tensor | None) -> bool: ...
 
 

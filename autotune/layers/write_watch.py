@@ -18,11 +18,12 @@ class WriteWatch:
     weight has a new `__dict__` after `weight.data = other`, and after `torch.utils.swap_tensors`.
     """
 
-    __slots__ = ("_alias", "_attributes", "_weight", "_writes")
+    __slots__ = ("_alias", "_attributes", "_weight", "_writes", "transposed")
 
     def __init__(self, weight: WatchedParameter) -> None:
         with torch.inference_mode(False):
             self._weight, self._alias, self._attributes = weight, weight.data, weight.__dict__
+            self.transposed: Tensor | None = self._alias.t()
         self._writes = write_count(self._alias)
 
     def differs(self, weight: Tensor | None) -> bool:

@@ -146,15 +146,21 @@ def run_on(device: torch.device, run: Callable[..., Tensor], *operands: Any) -> 
         return run(*operands)
 
 
-def high_precision_linear(x: Tensor, weight: Tensor, bias: Tensor | None, invariant: bool) -> Tensor:
-    """The layer in 16 bits."""
+def high_precision_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, invariant: bool, transposed: Tensor | None = None
+) -> Tensor:
+    """The layer in 16 bits. A kept `weight.t()` saves the host about as much as choosing the kernel cost."""
     if invariant:
         return linear_by_rows(x, weight, bias)  # type: ignore[no-any-return]
     # Given a frozen weight and an input such as `hidden[:, -1:]`, whose strides do not flatten to rows, torch
     # would run a batched product that reads the whole weight once for each batch entry.
-    if (rank := x.dim()) > 2 and not x.is_nested and (rank > 3 or x.stride(0) != x.stride(1) * x.shape[1]):
-        x = x.reshape(-1).view(x.shape)
-    return functional.linear(x, weight, bias)
+    if (rank := x.dim()) > 2 and not x.is_nested:
+        strides = x.stride()
+        if rank > 3 or strides[0] != strides[1] * x.shape[1]:
+            x = x.reshape(-1).view(x.shape)
+    if transposed is None or bias is not None or weight.requires_grad:
+        return functional.linear(x, weight, bias)
+    return torch.matmul(x, transposed)
 
 
 def compile_kernels(dispatch: Dispatch, weight: Weight, bias: Tensor | None, inputs: Collection[str]) -> None:

@@ -46,6 +46,23 @@ def test_the_next_call_renews_the_copy_in_place(write, built_in_inference, writt
     assert layer.weight_fp8.data_ptr() == address
 
 
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+def test_a_bf16_call_gives_torchs_own_result_on_the_new_weight(gpu, write):
+    layer, new = make(), make().weight
+    layer(rows(8))
+    write(layer, new)
+    for x in (rows(8), rows(8).view(2, 4, 128), rows(32).view(8, 4, 128)[:, -1:]):
+        assert torch.equal(layer(x), nn.functional.linear(x.contiguous(), new))
+    assert not gpu.launched
+
+
+def test_a_bf16_call_gives_an_unfrozen_weight_its_gradient():
+    layer, x = make(), rows(8)
+    layer.weight.requires_grad_()
+    layer(x).sum().backward()
+    torch.testing.assert_close(layer.weight.grad, x.sum(0).expand(64, -1))
+
+
 @pytest.mark.parametrize(
     "use",
     [
