@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from autotune._resolve.buckets import EDGES
 from autotune._resolve.precedence import winner_at
-from autotune._resolve.records import bucket_of
+from autotune._resolve.records import bucket_of, is_timed_as_today
 from autotune.report.coverage import Coverage, Setting
 from autotune_db.records import Winner
 from autotune_kernels.operations.selection import MARGIN
@@ -101,14 +101,16 @@ def estimators(shipped: Iterable[Winner]) -> dict[Setting, Estimator]:
 
 
 def _measured(coverage: Coverage, setting: Setting) -> dict[Size, list[Winner]]:
-    measured = {}
+    """Times from two timing methods cannot share a fit, so these are the layers of the more common one."""
+    current: dict[Size, list[Winner]] = {}
+    earlier: dict[Size, list[Winner]] = {}
     for key in coverage.keys(setting):
         if layer := key.layer:
             spans = coverage.spans(setting.gpu, key, "graph")
             timed = [w for m in EDGES if (w := winner_at(spans, m)) and bucket_of(w).m == m]
             if len(timed) == len(EDGES):
-                measured[layer.n, layer.k] = timed
-    return measured
+                (current if any(map(is_timed_as_today, timed)) else earlier)[layer.n, layer.k] = timed
+    return max(current, earlier, key=len)
 
 
 def _fp8_us(winner: Winner) -> float:
