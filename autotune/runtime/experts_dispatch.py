@@ -55,7 +55,9 @@ class ExpertsDispatch:
         def runner(m: int) -> ExpertsRunner | None:
             if gpu is None or gpu.capability < _OLDEST_CAPABILITY:
                 return None
-            configs, default = () if table is None else table.at(m).configs, default_experts(problem, m, gpu)
+            configs = () if table is None else table.at(m).configs
+            # It runs the 16-bit weights, and the FP8 ones if no other config compiles.
+            default = default_experts(problem, m, gpu, portable=True)
             if not configs and not (has_16_bits and default):
                 return None
             in_order = tuple(dict.fromkeys(filter(None, (*configs, default))))

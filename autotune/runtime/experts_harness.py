@@ -88,7 +88,7 @@ def _copied(weights: ExpertWeights, count: int) -> list[ExpertWeights]:
 
 
 class ExpertsHarness:
-    """Its baseline is the default config on 16-bit weights, which is what the layer runs where BF16 wins."""
+    """Its baseline is the portable default on 16-bit weights, which the layer runs where BF16 wins."""
 
     where = "cuda"
 
@@ -120,4 +120,4 @@ class ExpertsHarness:
 
 
 def _runs(config: Config, problem: ExpertsProblem, m: int, device: Device) -> Config:
-    return default_experts(problem, m, device) or config if config == BF16 else config
+    return default_experts(problem, m, device, portable=True) or config if config == BF16 else config

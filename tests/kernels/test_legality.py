@@ -143,7 +143,8 @@ batches = st.integers(1, 16) | st.integers(1, 20_000)
 @settings(quick, max_examples=300)
 @given(experts, batches, devices)
 def test_every_layer_of_experts_has_a_legal_and_portable_default(problem, m, device):
-    config = EXPERTS.default(problem, m, device)
+    assert why_illegal(EXPERTS.default(problem, m, device), problem, device) is None
+    config = EXPERTS.default(problem, m, device, portable=True)
     assert why_illegal(config, problem, device) is None and EXPERTS.is_portable(config)
 
 

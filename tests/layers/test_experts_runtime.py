@@ -174,6 +174,24 @@ def test_a_winner_that_fails_gives_way_with_one_warning(gpu, pair, fp8, monkeypa
     assert len(warned) == 1 and gpu.compiled == [(default, problem)]
 
 
+def test_untuned_only_fp8_runs_the_hopper_kernel_and_only_if_it_works(gpu, pair, fp8, monkeypatch):
+    call = routed(512)
+    for weights in (fp8, pair):
+        routed_experts(*call, weights)
+    assert gpu.routed == [("experts_hopper", True), ("experts_tiled", False)]
+
+    def make_plan(config, *rest):
+        if config.kernel == "experts_hopper":
+            raise ImportError("no Gluon")
+        return gpu.make_experts_plan(config, *rest)
+
+    monkeypatch.setattr(experts_runner, "make_experts_plan", make_plan)
+    x, ids, shares = call
+    with pytest.warns(AutotuneWarning, match="experts_hopper kernel does not work here"):
+        routed_experts(x, ids, shares.half(), fp8)  # another dtype, so it compiles again
+    assert gpu.routed[-1] == ("experts_tiled", True)
+
+
 def test_with_no_kernel_left_the_compilers_error_is_raised(gpu, fp8):
     gpu.broken = lambda problem: True
     with pytest.raises(RuntimeError, match="the compiler failed"):

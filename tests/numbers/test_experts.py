@@ -18,7 +18,7 @@ from autotune_kernels.operations.experts_check import ExpectedExperts, random_ro
 from kernel_cases import expert_configs_for
 from rig import DEVICE, INTERPRETED, ON_GPU, WHERE, needs_gpu, needs_kernels, randn, worst_row_error
 
-pytestmark = needs_kernels
+pytestmark = [needs_kernels, pytest.mark.usefixtures("poisoned_scratch")]
 GUARD = 4096
 SMALL = (4, 2, 192, 128) if INTERPRETED else (16, 4, 1216, 384)
 
@@ -40,19 +40,6 @@ every_kernel = pytest.mark.parametrize(("problem", "config"), cases(*SMALL))
 one_recipe = pytest.mark.parametrize(
     ("problem", "config"), cases(*SMALL, recipes=["blockwise"], interpret=("gemv", "swapped"))
 )
-
-
-@pytest.fixture(autouse=True)
-def _poisoned_scratch(monkeypatch):
-    """Memory that a kernel reads before any has written it holds NaN, or an index far out of range."""
-    new_empty = torch.Tensor.new_empty
-
-    def poisoned(*arguments, **keywords):
-        tensor = new_empty(*arguments, **keywords)
-        tensor.view(torch.uint8).fill_(0xFF if tensor.is_floating_point() else 0x7F)
-        return tensor
-
-    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
 
 
 class Layer:

@@ -16,6 +16,8 @@ from autotune_kernels.problem import GROUP, cdiv, next_power_of_2
 
 # The table of tiles is made from a histogram that one program holds in registers.
 MOST_SORTED_EXPERTS = 4096
+# A tile this tall is chosen for many slots, so it gets the counting sort.
+TALL_TILE = 64
 
 
 class ExpertsFamily(Family[ExpertsProblem]):
@@ -70,6 +72,29 @@ class ExpertsGemv(ExpertsFamily):
         )
 
     def guess(self, problem: ExpertsProblem, m: int, device: Device) -> Params:
+        return self.seeds(problem, m, device)[0]
+
+    def seeds(self, problem: ExpertsProblem, m: int, device: Device) -> list[Params]:
+        """The down projection's programs that the SMs hold load their weights while the first kernel ends.
+
+        A narrow expert would have too many, each with little to do. So the guess gives each more outputs, in
+        shorter steps. The other seeds have smaller programs.
+        """
+        found, places = [self._smallest(problem, device)], next_power_of_2(problem.top_k)
+        while True:
+            outputs, step = found[0]["down_block_n"], found[0]["down_block_k"]
+            larger = Params(found[0], down_block_n=2 * outputs, down_block_k=max(step // 2, GROUP))
+            if (
+                cdiv(problem.hidden, outputs) <= 8 * device.sm_count
+                or places * outputs * problem.width > 8192
+                or 2 * outputs not in self.parameters["down_block_n"]
+                or self.why_illegal(larger, problem, device)
+            ):
+                return found
+            found.insert(0, larger)
+
+    def _smallest(self, problem: ExpertsProblem, device: Device) -> Params:
+        """A step of either kernel has about 32 weights for each thread."""
         places = next_power_of_2(problem.top_k)
         block_k = _step(problem.hidden, shortest=256, longest=2048)
         down_block_k = _step(problem.width, shortest=128, longest=min(4096 // places, 2048))
@@ -94,8 +119,13 @@ def _step(k: int, shortest: int, longest: int) -> int:
     return min(steps, key=lambda step: (-k % step, -step))
 
 
+def guess_block_m(problem: ExpertsProblem, m: int) -> int:
+    """The shortest tile that holds all the rows of most experts."""
+    return covering(min(m, int(1.5 * problem.rows_per_expert(m)) + 1), 16, 128)
+
+
 class GroupedFamily(ExpertsFamily):
-    """Four launches: quantize and sort the slots by expert, two grouped GEMMs, and the weighted sum.
+    """Four steps: quantize and sort the slots by expert, two grouped GEMMs, and the weighted sum.
 
     A tile of the first GEMM has GROUP columns of the gate and as many of the up projection, so that it can
     quantize its own output.
@@ -115,10 +145,6 @@ class GroupedFamily(ExpertsFamily):
             and p["down_block_n"] <= covering(problem.hidden, 128, 256)
             and (m > 1 or problem.top_k * problem.width >= 32 * GROUP)
         )
-
-    def _guess_block_m(self, problem: ExpertsProblem, m: int) -> int:
-        rows = min(m, int(1.5 * problem.rows_per_expert(m)) + 1)
-        return covering(rows, self.parameters["block_m"][0], 128)
 
     def _deepest(self, p: dict[str, int], problem: ExpertsProblem, device: Device, most: int) -> Params:
         """`p` with as many stages as fit in shared memory, up to `most`."""
@@ -151,7 +177,7 @@ class ExpertsTiled(GroupedFamily):
 
     def guess(self, problem: ExpertsProblem, m: int, device: Device) -> Params:
         # With more than 8 rows for each warp, the gated kernel's two products spill registers.
-        block_m = min(self._guess_block_m(problem, m), 64)
+        block_m = min(guess_block_m(problem, m), 64)
         tile = {"block_m": block_m, "down_block_n": GROUP, "warps": max(block_m // 8, 4)}
         # With three stages of a short tile, two programs fit on an SM.
         return self._deepest(tile, problem, device, most=4 if block_m == 64 else 3)
@@ -185,7 +211,7 @@ class ExpertsHopper(GroupedFamily):
 
     def guess(self, problem: ExpertsProblem, m: int, device: Device) -> Params:
         down_block_n = covering(problem.hidden, GROUP, 2 * GROUP)
-        tile = {"block_m": self._guess_block_m(problem, m), "down_block_n": down_block_n}
+        tile = {"block_m": max(guess_block_m(problem, m), TALL_TILE), "down_block_n": down_block_n}
         return self._deepest(tile, problem, device, most=8)
 
     def smem_bytes(self, p: Params, problem: ExpertsProblem, device: Device) -> int:

@@ -1,6 +1,6 @@
-"""What the two grouped families share: the launches before and after their GEMMs, and the plan of all four.
+"""What the two grouped families share: the launches before and after their GEMMs, and the plan of all steps.
 
-1. Quantize the tokens, and sort the slots by expert: see `routing.py`.
+1. Quantize the tokens, and sort the slots by expert: see `routing.py`. For a tall tile it is two launches.
 2. For each row, gather its token and compute `silu(gate) * up`, quantized again.
 3. For each row, the down projection.
 4. For each token, the weighted sum of its rows. It adds them in a fixed order, so results repeat exactly.
@@ -22,19 +22,37 @@ from autotune_kernels.config import Params
 from autotune_kernels.experts_plans import Routing
 from autotune_kernels.experts_problem import ExpertsProblem
 from autotune_kernels.experts_reference import ExpertWeights
+from autotune_kernels.families.experts import TALL_TILE
 from autotune_kernels.families.spec import covering
-from autotune_kernels.gpu.common import FP8_MAX, GROUP, await_previous_kernel, release_next_kernel
+from autotune_kernels.gpu.common import (
+    FP8_MAX,
+    GROUP,
+    await_previous_kernel,
+    prefetch_to_l2,
+    release_next_kernel,
+)
 from autotune_kernels.gpu.launcher import Launcher
 from autotune_kernels.gpu.quantize import MIN_AMAX
-from autotune_kernels.gpu.routing import TILE_FIELDS, list_tiles, sort_one_expert
+from autotune_kernels.gpu.routing import (
+    TILE_FIELDS,
+    count_slots,
+    list_tiles,
+    sort_one_chunk,
+    sort_one_expert,
+    sum_counts,
+)
 from autotune_kernels.internals import compute_cache_keys
 from autotune_kernels.launch_log import scratch
 from autotune_kernels.problem import cdiv, next_power_of_2, pad_k
 
 BAND = tl.constexpr(8)  # the `group_m` of `locate_tile`
 
+# Every chunk's program reads the counts of all chunks, so more slots make the chunks longer instead.
+MOST_CHUNKS = 128
+
+_SORT_THREADS = 128
 _SLOTS_PER_THREAD = 8
-_VALUES_PER_THREAD = 32
+_GROUPS_PER_QUANTIZER = 32
 
 
 @triton.jit
@@ -44,7 +62,44 @@ def quantize_groups(groups: tl.tensor) -> tl.tuple:
     return (groups * tl.div_rn(FP8_MAX, amax)[:, None]).to(tl.float8e4nv), amax / FP8_MAX
 
 
-@triton.jit(do_not_specialize=["M", "map_length"])
+@triton.jit
+def prefetch_groups(
+    x_ptr: tl.tensor, first: tl.tensor, M: tl.tensor, K: tl.constexpr, COUNT: tl.constexpr
+) -> None:
+    """Prefetches COUNT groups of 16-bit `x[M, K]`. A group is two cache lines."""
+    GROUPS: tl.constexpr = (K + GROUP - 1) // GROUP
+    line = tl.arange(0, 2 * COUNT)
+    group = first + line // 2
+    token, k = tl.minimum(group // GROUPS, M - 1), group % GROUPS * GROUP + line % 2 * (GROUP // 2)
+    prefetch_to_l2(x_ptr + token.to(tl.int64) * K + tl.minimum(k, K - 1))
+
+
+@triton.jit(do_not_specialize=["map_length", "chunk_slots", "M"])
+def count_chunks(
+    ids_ptr: tl.tensor,
+    map_ptr: tl.tensor,
+    map_length: tl.tensor,
+    count_ptr: tl.tensor,
+    chunk_slots: tl.tensor,
+    row_ptr: tl.tensor,
+    M: tl.tensor,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    BINS: tl.constexpr,
+    BLOCK_SLOTS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """A program fills one row of `counts[chunks, BINS]`."""
+    await_previous_kernel(PDL)
+    release_next_kernel(PDL)
+    routing = (ids_ptr,) if map_ptr is None else (ids_ptr, map_ptr, map_length)
+    first = tl.program_id(0) * chunk_slots
+    end = tl.minimum(first + chunk_slots, M * TOP_K)
+    counts = count_slots(routing, first, end, row_ptr, EXPERTS, BINS, BLOCK_SLOTS)
+    tl.store(count_ptr + tl.program_id(0) * BINS + tl.arange(0, BINS), counts)
+
+
+@triton.jit(do_not_specialize=["map_length", "chunk_slots", "sorters", "M"])
 def quantize_and_sort(
     x_ptr: tl.tensor,
     q_ptr: tl.tensor,
@@ -52,6 +107,9 @@ def quantize_and_sort(
     ids_ptr: tl.tensor,
     map_ptr: tl.tensor,
     map_length: tl.tensor,
+    count_ptr: tl.tensor,
+    chunk_slots: tl.tensor,
+    sorters: tl.tensor,
     token_ptr: tl.tensor,
     row_ptr: tl.tensor,
     tile_ptr: tl.tensor,
@@ -66,18 +124,34 @@ def quantize_and_sort(
     BLOCK_GROUPS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """The first program lists the tiles, the next ones sort an expert each, and any others quantize."""
+    """The first program lists the tiles, the next `sorters` sort, and any others quantize.
+
+    With `count_ptr` a sorter takes a chunk of slots, and without it an expert.
+    """
     GROUPS: tl.constexpr = (K + GROUP - 1) // GROUP
+    program, slots = tl.program_id(0), M * TOP_K
+    if PDL and count_ptr is not None and q_ptr is not None and program > sorters:
+        # The first quantizers' input arrives while the slots are counted.
+        prefetch_groups(x_ptr, (program - sorters - 1) * BLOCK_GROUPS, M, K, BLOCK_GROUPS)
     await_previous_kernel(PDL)
     release_next_kernel(PDL)
     routing = (ids_ptr,) if map_ptr is None else (ids_ptr, map_ptr, map_length)
-    program, slots = tl.program_id(0), M * TOP_K
-    if program == 0:
-        list_tiles(routing, slots, row_ptr, tile_ptr, tile_count_ptr, EXPERTS, BINS, BLOCK_M, BLOCK_SLOTS)
-    elif program <= EXPERTS:
-        sort_one_expert(program - 1, routing, slots, token_ptr, row_ptr, EXPERTS, TOP_K, BLOCK_SLOTS)
+    if program <= sorters:
+        if count_ptr is not None:
+            rows, before = sum_counts(count_ptr, sorters, program - 1, BINS, BLOCK_SLOTS)
+            if program == 0:
+                list_tiles(rows, tile_ptr, tile_count_ptr, BLOCK_M)
+            else:
+                first, end = (program - 1) * chunk_slots, tl.minimum(program * chunk_slots, slots)
+                next_row = tl.cumsum(rows, 0) - rows + before
+                sort_one_chunk(routing, first, end, next_row, token_ptr, row_ptr, EXPERTS, TOP_K, BLOCK_SLOTS)
+        elif program == 0:
+            rows = count_slots(routing, 0, slots, row_ptr, EXPERTS, BINS, BLOCK_SLOTS)
+            list_tiles(rows, tile_ptr, tile_count_ptr, BLOCK_M)
+        else:
+            sort_one_expert(program - 1, routing, slots, token_ptr, row_ptr, EXPERTS, TOP_K, BLOCK_SLOTS)
     elif q_ptr is not None:
-        group = (program - EXPERTS - 1) * BLOCK_GROUPS + tl.arange(0, BLOCK_GROUPS)
+        group = (program - sorters - 1) * BLOCK_GROUPS + tl.arange(0, BLOCK_GROUPS)
         token, within = (group // GROUPS).to(tl.int64)[:, None], tl.arange(0, GROUP)[None, :]
         k = (group % GROUPS * GROUP)[:, None] + within
         x = tl.load(x_ptr + token * K + k, (token < M) & (k < K), 0.0)
@@ -152,44 +226,77 @@ class GroupedGemm(ABC):
     ) -> None: ...
 
 
+class Sorted(NamedTuple):
+    """Each row's token, each slot's row or -1, and the tiles."""
+
+    tokens: Tensor
+    rows: Tensor
+    tiles: Tiles
+
+
+class QuantizeAndSort:
+    """The first step. Quantizing hides the sort, except for the counting sort's short first launch."""
+
+    def __init__(self, problem: ExpertsProblem, block_m: int, pdl: int) -> None:
+        self._problem, self._block_m = problem, block_m
+        self._bins = max(next_power_of_2(problem.experts), 32)
+        is_tall = block_m >= TALL_TILE
+        keywords: dict[str, Any] = {
+            "warps": _SORT_THREADS // 32,
+            "pdl": pdl,
+            "EXPERTS": problem.experts,
+            "TOP_K": problem.top_k,
+            "BINS": self._bins,
+            "BLOCK_SLOTS": _SORT_THREADS * (1 if is_tall else _SLOTS_PER_THREAD),
+        }
+        self.count = Launcher(count_chunks, **keywords) if is_tall else None
+        self.launch = Launcher(
+            quantize_and_sort,
+            maxnreg=64,  # or too few of the quantizing programs would fit on an SM
+            K=problem.hidden,
+            BLOCK_M=block_m,
+            BLOCK_GROUPS=_GROUPS_PER_QUANTIZER,
+            **keywords,
+        )
+
+    def __call__(self, x: Tensor, routing: Routing, quantized: Rows | None) -> Sorted:
+        """It also fills `quantized` from `x`."""
+        experts, m, ids = self._problem.experts, len(x), routing.of_ids()
+        slots = m * self._problem.top_k
+        # Each expert's last tile may be short of all but one row.
+        most_tiles = (slots + min(experts, slots) * (self._block_m - 1)) // self._block_m
+        tiles = Tiles(*(scratch(x, shape, torch.int32) for shape in ((most_tiles, TILE_FIELDS.value), (1,))))
+        tokens, rows = (scratch(x, (slots,), torch.int32) for _ in range(2))
+
+        counts, chunk_slots, sorters = None, 0, experts
+        if self.count is not None:
+            chunk_slots = cdiv(slots, MOST_CHUNKS * _SORT_THREADS) * _SORT_THREADS
+            sorters = cdiv(slots, chunk_slots)
+            counts = scratch(x, (sorters, self._bins), torch.int32)
+            self.count(sorters, *ids, counts, chunk_slots, rows, m)
+        groups = 0 if quantized is None else m * cdiv(self._problem.hidden, GROUP.value)
+        programs, outputs = 1 + sorters + cdiv(groups, _GROUPS_PER_QUANTIZER), quantized or (None, None)
+        self.launch(programs, x, *outputs, *ids, counts, chunk_slots, sorters, tokens, rows, *tiles, m)
+        return Sorted(tokens, rows, tiles)
+
+
 class GroupedPlan:
     def __init__(self, p: Params, problem: ExpertsProblem, gate_up: GroupedGemm, down: GroupedGemm) -> None:
-        self._problem, self._block_m, self._gate_up, self._down = problem, p["block_m"], gate_up, down
-        # A tall tile is chosen for many slots, and those take many threads to sort.
-        warps = max(p["block_m"] // 8, 4)
-        self._block_groups = 32 * warps * _VALUES_PER_THREAD // GROUP.value
-        self._sort = Launcher(
-            quantize_and_sort,
-            warps=warps,
-            maxnreg=64,  # or too few of the quantizing programs would fit on an SM
-            pdl=p["pdl"],
-            K=problem.hidden,
-            EXPERTS=problem.experts,
-            TOP_K=problem.top_k,
-            BINS=max(next_power_of_2(problem.experts), 32),
-            BLOCK_M=p["block_m"],
-            BLOCK_SLOTS=32 * warps * _SLOTS_PER_THREAD,
-            BLOCK_GROUPS=self._block_groups,
-        )
+        self._problem, self._gate_up, self._down = problem, gate_up, down
+        self._sort = QuantizeAndSort(problem, p["block_m"], p["pdl"])
         self._sum_block = covering(problem.hidden, 128, 1024)
         self._sum = Launcher(
             weighted_sum, warps=4, pdl=p["pdl"], N=problem.hidden, TOP_K=problem.top_k, BLOCK=self._sum_block
         )
-        self.launches = self._sort, gate_up.launch, down.launch, self._sum
+        self.launches = [self._sort.launch, gate_up.launch, down.launch, self._sum]
+        if self._sort.count is not None:
+            self.launches.append(self._sort.count)
 
     def __call__(self, x: Tensor, routing: Routing, weights: ExpertWeights, y: Tensor) -> None:
         problem, m, fp8 = self._problem, len(x), weights.down_scale is not None
         slots = m * problem.top_k
-        # Each expert's last tile may be short of all but one row.
-        most_tiles = (slots + min(problem.experts, slots) * (self._block_m - 1)) // self._block_m
-        tiles = Tiles(*(scratch(x, shape, torch.int32) for shape in ((most_tiles, TILE_FIELDS.value), (1,))))
-        tokens, rows = (scratch(x, (slots,), torch.int32) for _ in range(2))
-
         source = _allocate(x, m, problem.hidden, fp8) if fp8 else Rows(x)
-        quantizers = 0 if source.scale is None else cdiv(source.scale.numel(), self._block_groups)
-        programs, quantized = 1 + problem.experts + quantizers, source if fp8 else (None, None)
-        self._sort(programs, x, *quantized, *routing.of_ids(), tokens, rows, *tiles, m)
-
+        tokens, rows, tiles = self._sort(x, routing, source if fp8 else None)
         hidden = _allocate(x, slots, problem.width, fp8)
         self._gate_up(source, tokens, weights.gate_up, weights.gate_up_scale, hidden, tiles)
         outputs = scratch(x, (slots, problem.hidden), x.dtype)

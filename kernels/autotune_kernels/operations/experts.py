@@ -9,7 +9,14 @@ from dataclasses import replace
 from autotune_kernels.config import BF16, Config
 from autotune_kernels.device import Device
 from autotune_kernels.experts_problem import ExpertsProblem
-from autotune_kernels.families.experts import EXPERT_FAMILIES, ExpertsGemv, ExpertsTiled
+from autotune_kernels.families.experts import (
+    EXPERT_FAMILIES,
+    TALL_TILE,
+    ExpertsGemv,
+    ExpertsHopper,
+    ExpertsTiled,
+    guess_block_m,
+)
 from autotune_kernels.operations import register
 from autotune_kernels.operations.dense import MEASURED_CAPABILITIES
 from autotune_kernels.operations.spec import Cost, Fields, Operation
@@ -17,13 +24,20 @@ from autotune_kernels.operations.spec import Cost, Fields, Operation
 _SIZES = ("experts", "top_k", "hidden", "width")
 
 
-def default_experts(problem: ExpertsProblem, m: int, device: Device) -> Config | None:
-    """A portable config that suits this M. It runs on 16-bit weights too, and so on a GPU with no FP8."""
-    few_tokens = m == 1 or (m <= 8 and problem.rows_per_expert(m) <= 0.5)
-    for name in (ExpertsGemv.name, ExpertsTiled.name)[0 if few_tokens else 1 :]:
-        family = EXPERT_FAMILIES[name]
-        if not family.why_illegal(params := family.guess(problem, m, device), problem, device):
-            return Config(name, params)
+def default_experts(
+    problem: ExpertsProblem, m: int, device: Device, *, portable: bool = True
+) -> Config | None:
+    """A config that suits this M. Only a portable one runs on 16-bit weights, and so on a GPU with no FP8."""
+    applies = {
+        ExpertsGemv.name: m == 1 or (m <= 8 and problem.rows_per_expert(m) <= 0.5),
+        # Its shortest tile loses to the transposed ones that hold an expert's rows.
+        ExpertsHopper.name: guess_block_m(problem, m) >= TALL_TILE,
+        ExpertsTiled.name: True,
+    }
+    for family in (EXPERT_FAMILIES[name] for name in applies if applies[name]):
+        params = family.guess(problem, m, device)
+        if (family.portable or not portable) and not family.why_illegal(params, problem, device):
+            return Config(family.name, params)
     return None
 
 
@@ -65,7 +79,7 @@ class Experts(Operation[ExpertsProblem]):
     def default(
         self, problem: ExpertsProblem, m: int, device: Device, *, portable: bool = False
     ) -> Config | None:
-        return default_experts(problem, m, device) if device.has_fp8 else None
+        return default_experts(problem, m, device, portable=portable) if device.has_fp8 else None
 
     def why_baseline(self, problem: ExpertsProblem, m: int, device: Device) -> str | None:
         if device.capability not in MEASURED_CAPABILITIES:
