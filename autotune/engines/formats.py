@@ -1,4 +1,4 @@
-"""The tables that vLLM 0.35.0 and SGLang 1.0.1 read: their kinds, names, and the row for each M."""
+"""The tables that vLLM 0.36.0 and SGLang 1.0.1 read: their kinds, names, and the row for each M."""
 
 from __future__ import annotations
 

@@ -19,7 +19,7 @@ from stand_in_engine import row
 pytestmark = rig.needs_kernels
 
 
-@pytest.fixture(params=["vllm-0.26.0", "vllm-0.35.0", "sglang-1.0.1"])
+@pytest.fixture(params=["vllm-0.26.0", "vllm-0.36.0", "sglang-1.0.1"])
 def engine(request, monkeypatch):
     name, folder = request.param.partition("-")[0], Path(sys.prefix, "engines", request.param)
     if folder.is_dir():

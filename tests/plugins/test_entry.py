@@ -60,7 +60,7 @@ def test_switched_off_it_is_silent_and_imports_nothing_heavy(variables):
 
 @pytest.mark.parametrize(
     ("engine", "release"),
-    [(VLLM, "0.26.0"), (VLLM, "0.26.1+cu130"), (VLLM, "0.35.2rc1.dev7+g1a2b"), (SGLANG, "1.0.1.post1")],
+    [(VLLM, "0.26.0"), (VLLM, "0.26.1+cu130"), (VLLM, "0.36.2rc1.dev7+g1a2b"), (SGLANG, "1.0.1.post1")],
 )
 def test_a_known_release_is_hooked_into(releases, monkeypatch, caplog, engine, release):
     releases[engine], installed = release, []
@@ -72,7 +72,7 @@ def test_a_known_release_is_hooked_into(releases, monkeypatch, caplog, engine, r
 
 @pytest.mark.parametrize(
     ("engine", "release"),
-    [(VLLM, "0.25.9"), (VLLM, "0.36.0"), (VLLM, "dev"), (VLLM, None), (SGLANG, "0.5.23"), (SGLANG, "1.1")],
+    [(VLLM, "0.25.9"), (VLLM, "0.37.0"), (VLLM, "dev"), (VLLM, None), (SGLANG, "0.5.23"), (SGLANG, "1.1")],
 )
 def test_an_unknown_release_is_left_alone_with_one_line(releases, monkeypatch, caplog, engine, release):
     releases[engine] = release

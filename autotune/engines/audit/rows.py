@@ -107,7 +107,7 @@ def check_fields(row: Row, name: TableName) -> Iterator[Finding]:
     yield from _unknown_fields(row, name)
     yield from _hopper_fields(row, name)
     if "USE_TMA" in row and name.format.moe and name.format.engine == "vllm" and not name.down:
-        yield warning("field", "USE_TMA is right in vLLM 0.35.0, but crashes 0.26.0")
+        yield warning("field", "USE_TMA is right from vLLM 0.35.0, but crashes 0.26.0")
 
 
 def why_invalid(field: str, value: object) -> str | None:

@@ -57,7 +57,7 @@ class Engine(NamedTuple):
         return f"the plug-in knows {self.title} {known}, and this is {release or 'not an installed release'}"
 
 
-VLLM = Engine("vLLM", "vllm", (0, 26), (0, 35), "vllm.general_plugins", "VLLM_PLUGINS")
+VLLM = Engine("vLLM", "vllm", (0, 26), (0, 36), "vllm.general_plugins", "VLLM_PLUGINS")
 SGLANG = Engine("SGLang", "sglang", (1, 0), (1, 0), "sglang.srt.plugins", "SGLANG_PLUGINS")
 ENGINES = (VLLM, SGLANG)
 

@@ -20,7 +20,7 @@ from autotune.engines.audit.loading import load_table
 from autotune.engines.formats import TableName
 from autotune.engines.tables.families import EngineFamily
 
-TESTED_VERSIONS = {"vllm": ("0.22.1", "0.26.0", "0.35.0"), "sglang": ("1.0.1",)}
+TESTED_VERSIONS = {"vllm": ("0.22.1", "0.26.0", "0.35.0", "0.36.0"), "sglang": ("1.0.1",)}
 KERNEL_FILES = {
     "vllm": "model_executor/layers/quantization/utils/fp8_utils.py",
     "sglang": "kernels/ops/gemm/fp8_kernel.py",
@@ -49,7 +49,7 @@ _VLLM_MOE = Entries(
     "get_moe_configs",
     ("get_default_config", "_prepare_expert_assignment"),
     ("model_executor/layers/fused_moe/fused_moe.py", "model_executor/layers/fused_moe/utils.py"),
-    ("0.26.0", "0.35.0"),
+    ("0.26.0", "0.35.0", "0.36.0"),
 )
 _SGLANG_MOE = Entries(
     "invoke_fused_moe_kernel",

@@ -81,7 +81,7 @@ def test_without_the_variable_the_head_is_left_alone(rig, monkeypatch):
     monkeypatch.delenv("AUTOTUNE_FP8_HEAD")
     model = rig.load(checkpoint := WithHead())
     assert precision(model, checkpoint) == "16 bits" and "2 linear layers" in rig.lines[0]
-    assert "load_weights" not in vars(model)
+    assert not hasattr(model.load_weights, "__wrapped__")
 
 
 def test_the_head_is_among_the_shapes_to_tune_and_its_winners_decide_each_m(rig):

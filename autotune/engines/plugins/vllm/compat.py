@@ -1,13 +1,13 @@
 """Every part of vLLM that the plug-in uses, and every difference between the releases that it knows.
 
-They differ in ways that need no branch:
+Most differences need no branch:
 
 - From 0.35 `replace_parameter` may overwrite the old parameter's memory, so we read no alias afterwards.
 - Only 0.26 has layers with an `unprepared_kernel`.
 - From 0.35 kernels are chosen with more arguments. `stock_kernel` asks `init_fp8_linear_kernel`, whose own
   arguments are the same in every release.
 
-`per_channel_method` has the one branch.
+Only the kernels' base classes and `per_channel_method` need a branch.
 """
 
 from __future__ import annotations
@@ -22,10 +22,6 @@ from vllm.compilation.passes.pass_manager import PostGradPassManager
 from vllm.config import CompilationMode, CUDAGraphMode, set_current_vllm_config
 from vllm.distributed import get_pp_group
 from vllm.model_executor.kernels import linear as kernels
-from vllm.model_executor.kernels.linear.scaled_mm.BlockScaledMMLinearKernel import (
-    Fp8BlockScaledMMLinearKernel,
-)
-from vllm.model_executor.kernels.linear.scaled_mm.ScaledMMLinearKernel import FP8ScaledMMLinearKernel
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoeBackend, backend_to_kernel_cls
 from vllm.model_executor.layers.linear import (
@@ -60,8 +56,6 @@ from autotune_kernels.reference import FP8
 
 __all__ = [
     "BaseModelLoader",
-    "FP8ScaledMMLinearKernel",
-    "Fp8BlockScaledMMLinearKernel",
     "InductorPass",
     "LinearBase",
     "LinearMethodBase",
@@ -78,6 +72,12 @@ __all__ = [
     "register_weight_loader_v2_supported_method",
     "replace_parameter",
 ]
+
+# The base classes of vLLM's FP8 kernels, which 0.36 renamed.
+Fp8LinearKernel: Any = getattr(kernels, "Fp8LinearKernel", None) or kernels.FP8ScaledMMLinearKernel
+Fp8BlockLinearKernel: Any = (
+    getattr(kernels, "Fp8BlockLinearKernel", None) or kernels.Fp8BlockScaledMMLinearKernel
+)
 
 # vLLM takes the first class in each list that can implement a layer. Its public function only appends.
 SCALED_KERNELS: list[type] = kernels._POSSIBLE_FP8_KERNELS[PlatformEnum.CUDA]
@@ -192,7 +192,7 @@ def is_unquantized(head: Any) -> bool:
 
 def has_fp8_kernel(layer: Any) -> bool:
     parts = vars(getattr(layer, "scheme", None) or layer.quant_method).values()
-    return any(isinstance(part, FP8ScaledMMLinearKernel | Fp8BlockScaledMMLinearKernel) for part in parts)
+    return any(isinstance(part, Fp8LinearKernel | Fp8BlockLinearKernel) for part in parts)
 
 
 def is_fp8_experts(layer: Any) -> bool:

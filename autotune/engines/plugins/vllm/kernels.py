@@ -144,7 +144,7 @@ def _is_packed(weight: Tensor, problem: Problem) -> bool:
     return right and weight.is_contiguous() and not weight.data_ptr() % 16
 
 
-class AutotuneFp8Kernel(_Kernel, compat.FP8ScaledMMLinearKernel):  # type: ignore[misc]
+class AutotuneFp8Kernel(_Kernel, compat.Fp8LinearKernel):  # type: ignore[misc]
     """Per-channel and per-tensor weights, which vLLM holds as a `[K, N]` view."""
 
     apply_scaled_mm = None  # abstract in vLLM, and only its own `apply_weights` calls it
@@ -176,7 +176,7 @@ class AutotuneFp8Kernel(_Kernel, compat.FP8ScaledMMLinearKernel):  # type: ignor
         return getattr(layer, weight).t(), getattr(layer, scale).view(-1), static_scale
 
 
-class AutotuneFp8BlockKernel(_Kernel, compat.Fp8BlockScaledMMLinearKernel):  # type: ignore[misc]
+class AutotuneFp8BlockKernel(_Kernel, compat.Fp8BlockLinearKernel):  # type: ignore[misc]
     """Weights with a scale for each 128x128 block, which vLLM holds as `[N, K]`."""
 
     apply_block_scaled_mm = None  # abstract in vLLM, and only its own `apply_weights` calls it
@@ -190,7 +190,7 @@ class AutotuneFp8BlockKernel(_Kernel, compat.Fp8BlockScaledMMLinearKernel):  # t
         return _is_packed(layer.weight, problem) and scale.is_floating_point() and scale.shape == blocks
 
     def _prepare(self, layer: Any) -> None:
-        compat.Fp8BlockScaledMMLinearKernel.process_weights_after_loading(self, layer)
+        compat.Fp8BlockLinearKernel.process_weights_after_loading(self, layer)
         scale = getattr(layer, self._scale_name)
         if scale.dtype != torch.float32 or not scale.is_contiguous():
             compat.replace_parameter(layer, self._scale_name, scale.float().contiguous())
