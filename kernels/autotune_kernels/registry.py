@@ -12,6 +12,7 @@ from autotune_kernels.families.gemv import Gemv
 from autotune_kernels.families.hopper import Hopper
 from autotune_kernels.families.hopper_precise import HopperPrecise
 from autotune_kernels.families.scaled_mm import ScaledMm
+from autotune_kernels.families.sliced import Sliced
 from autotune_kernels.families.spec import DenseFamily
 from autotune_kernels.families.swapped import Swapped
 from autotune_kernels.families.tiled import Tiled
@@ -21,7 +22,8 @@ if TYPE_CHECKING:
     from autotune_kernels.third_party import Registration
 
 BUILT_IN: Mapping[str, DenseFamily] = {
-    family.name: family for family in (Gemv(), Swapped(), Tiled(), Hopper(), HopperPrecise(), ScaledMm())
+    family.name: family
+    for family in (Gemv(), Swapped(), Tiled(), Hopper(), HopperPrecise(), ScaledMm(), Sliced())
 }
 
 

@@ -123,9 +123,39 @@ def test_the_gemv_meets_no_barrier_until_its_last_sum(recipe):
     assert assert_fits(config, Problem(4096, 4096, recipe), TARGETS["sm90"]).asm["ptx"].count("bar.sync") <= 2
 
 
+def sliced_sass(problem, quantized=False):
+    device = TARGETS["sm90"]
+    compile_only_for(device)
+    config = configs_for(problem, device, pdl=True)["sliced"]
+    return compile_plan(config, problem, device, quantized=quantized).launch.compiled.asm["sass"]
+
+
+@pytest.mark.parametrize(
+    ("problem", "quantized"),
+    [
+        (Problem(2048, 1368), False),
+        (Problem(512, 9000, dtype="float16"), False),
+        (Problem(2048, 1368, "blockwise"), True),
+    ],
+    ids=["masked", "looped", "quantized"],
+)
+def test_sliced_loads_16_bytes_at_a_time_into_registers(problem, quantized):
+    sass = sliced_sass(problem, quantized)
+    assert not re.search(r"LDG\.E\.(U8|U16|64)|\bSTL\b", sass)
+    assert re.search(r"\b(STS|LDS|BAR)\b", sass).start() > sass.rindex("LDG.E.128")
+    # Weights bypass L1, which marks their loads. Only they are loaded before the previous kernel has ended.
+    early = sass[: sass.index("ACQBULK")]
+    assert early.count("LDG.E.128") == early.count("LDG.E.128.STRONG") >= 6
+
+
+def test_sliced_does_not_grow_with_a_long_k():
+    long, longer = (sliced_sass(Problem(512, k, dtype="float16")) for k in (9000, 9000 + 65536))
+    assert long.count("HMMA") == longer.count("HMMA") > 0
+
+
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("recipe", ["rowwise", "blockwise"])
-@pytest.mark.parametrize("kernel", ["swapped", "tiled"])
+@pytest.mark.parametrize("kernel", ["swapped", "sliced", "tiled"])
 def test_the_largest_legal_config_fits(target, recipe, kernel):
     problem, device = Problem(4096, 4096, recipe), TARGETS[target]
     legal = [config for config in legal_configs(problem, device) if config.kernel == kernel]

@@ -261,6 +261,7 @@ def unedited(tmp_path_factory):
 
 ALL = {*BUILT_IN, "example"}
 HOPPERS = {"hopper", "hopper_precise"}
+NO_QUANTIZER = {"gemv", "sliced"}
 
 
 @pytest.mark.parametrize(
@@ -268,15 +269,15 @@ HOPPERS = {"hopper", "hopper_precise"}
     [
         (r"^FP8_MAX = 448", "FP8_MAX = 240", "reference.py", ALL),
         (r"^GROUP = 128", "GROUP = 64", "problem.py", ALL),
-        (r"^MIN_AMAX = 1e", "MIN_AMAX = 2e", "reference.py", ALL - {"gemv"}),
+        (r"^MIN_AMAX = 1e", "MIN_AMAX = 2e", "reference.py", ALL - NO_QUANTIZER),
         (r"^(def sums_per_thread.*\n)", r"\1    return 64\n", "families/hopper.py", {"hopper"}),
         (r"^(def _slabs.*\n)", r"\1    return 1\n", "families/hopper_precise.py", {"hopper_precise"}),
         (r"^(def _registers.*\n)", r"\1    return 96\n", "gpu/hopper.py", {"hopper"}),
         (r"^(def main_columns.*\n)", r"\1    return 64\n", "*.py", HOPPERS),
-        (r"^(def prefetch_to_l2.*\n)", r"\1    return\n", "*.py", ALL - {"gemv"}),
+        (r"^(def prefetch_to_l2.*\n)", r"\1    return\n", "*.py", ALL - NO_QUANTIZER),
         (r'(enable_fp_fusion"\] =) True', r"\1 False", "*.py", ALL),
         (r"return pad_k\(self.k\)", "return 2 * pad_k(self.k)", "problem.py", ALL - {"tiled", "scaled_mm"}),
-        (r'else "token"', 'else "tensor"', "problem.py", ALL - {"gemv"}),
+        (r'else "token"', 'else "tensor"', "problem.py", ALL - NO_QUANTIZER),
         (r"BLOCK_K = tl.constexpr\(128", "BLOCK_K = tl.constexpr(64", "own_kernel/kernel.py", {"example"}),
         (r'stages=p\["stages"\]', "stages=2", "own_kernel/kernel.py", {"example"}),
     ],

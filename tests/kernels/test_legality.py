@@ -93,7 +93,7 @@ def test_a_gated_kernel_is_searched_only_where_it_can_run(problem, m, device, ke
 def test_a_small_gpu_gets_nothing_that_it_lacks(config, problem):
     if why_illegal(config, problem, RTX_4090) is None:
         assert FAMILIES[config.kernel].smem_bytes(config.params, problem, RTX_4090) <= 99 * 1024
-        assert FAMILIES[config.kernel].portable
+        assert "hopper" not in config.kernel
         assert not config.params.get("tma") and not config.params["pdl"]
 
 
@@ -127,6 +127,23 @@ def test_blockwise_is_always_precise_and_only_tensorwise_is_static():
 def test_the_search_starts_from_a_tile_and_from_its_transpose():
     seeds = FAMILIES["hopper"].seeds(Problem(4096, 14336), 256, H100)
     assert {(64, 128), (128, 64)} <= {(seed["block_m"], seed["block_n"]) for seed in seeds}
+
+
+@pytest.mark.parametrize(
+    ("n", "k", "m", "searched"),
+    [(576, 2048, 16, True), (2048, 4096, 256, True), (576, 2048, 257, False), (4096, 4096, 16, False)],
+)
+def test_sliced_is_searched_only_for_small_layers_and_batches(n, k, m, searched):
+    assert any(config.kernel == "sliced" for config in search_space(Problem(n, k), m, H100)) == searched
+
+
+@quick
+@given(st.integers(1, 1024), st.integers(1, 8192), st.sampled_from([*RECIPES]), st.integers(1, 256), devices)
+def test_sliced_starts_from_a_config_that_suits(n, k, recipe, m, device):
+    family, problem = FAMILIES["sliced"], Problem(n, k, **RECIPES[recipe])
+    guess = family.guess(problem, m, device)
+    assert why_illegal(Config("sliced", guess), problem, device) is None
+    assert family.suits(guess, problem, m, device)
 
 
 def _experts(count, top_k, hidden, width, blockwise, ep):

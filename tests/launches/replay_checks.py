@@ -49,6 +49,7 @@ ENTRIES = ("plain", "quantized", "silu_mul")
 QUICK = [
     ("static", "gemv", ["plain"]),
     ("rowwise", "split-k", ["plain"]),
+    ("rowwise", "sliced", ["plain", "quantized"]),
     ("rowwise", "tiled-tma", ["plain", "quantized"]),
     ("rowwise", "hopper-side-panel", ENTRIES),
     ("blockwise", "precise-folded", ["plain"]),

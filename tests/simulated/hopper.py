@@ -1,4 +1,4 @@
-"""Stand-ins for shared memory and for Hopper's asynchronous instructions, under Gluon's names.
+"""Stand-ins for shared memory, the tensor cores and Hopper's asynchronous instructions, under Gluon's names.
 
 An asynchronous instruction moves its data at once, but its access to shared memory stays open until
 something awaits it. Two accesses to one element, of which one writes, must be ordered by such a wait.
@@ -181,6 +181,12 @@ class async_copy:
         partition.pause()
 
     async_load = async_copy_global_to_shared
+
+
+def mma_v2(a, b, acc):
+    """PTX's `mma.sync`, on registers. Tensors of three dimensions are batches of matrices."""
+    assert a.dtype == b.dtype and a.shape[:-2] == b.shape[:-2] and acc.shape == (*a.shape[:-1], b.shape[-1])
+    return Tensor(a.data @ b.data + acc.data, tl.float32)
 
 
 class Accumulator(Tensor):

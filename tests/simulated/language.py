@@ -86,10 +86,19 @@ def warp_specialize(functions_and_args, worker_num_warps, worker_num_regs):
     current.partition.program.run_partitions(functions_and_args, [num_warps(), *worker_num_warps])
 
 
+def _fp8_to_bf16(fp8_bytes):
+    """It moves bits as the PTX does, so a NaN comes out as 480."""
+    bits = (fp8_bytes.data << 4 & 0x87F0).astype(np.uint32) << 16
+    return Tensor(bits.view(np.float32) * np.float32(2**120), tl.bfloat16)
+
+
 def inline_asm_elementwise(asm, constraints, args, dtype, is_pure, pack):
+    if args and (args[0].dtype, dtype) == (tl.int8, tl.bfloat16):
+        return _fp8_to_bf16(*args)
     if barrier := re.match(r"bar\.(sync|arrive) (\d+), (\d+);", asm):
         hopper.named_barrier(barrier[1], int(barrier[2]), int(barrier[3]))
     elif asm.startswith("griddepcontrol.wait"):
         current.partition.seen.add(PREVIOUS_KERNEL)
     elif not asm.startswith(("griddepcontrol.launch_dependents", "prefetch.")):
         raise NotImplementedError(f"the simulator has no stand-in for `{asm}`")
+    return None

@@ -1,4 +1,4 @@
-"""The dense Gluon kernels in the simulator, and faults put into them that it must find."""
+"""The dense Hopper kernels in the simulator, and faults put into them that it must find."""
 
 from dataclasses import replace
 
@@ -39,7 +39,7 @@ def dense_error(simulator, name, recipe, m=140, n=264, k=488):
 
 
 def gluon_cases(configs_in):
-    """Each Gluon config, in the first of these recipes that it is legal in."""
+    """Each Hopper config, in the first of these recipes that it is legal in."""
     recipes = {
         name: recipe
         for recipe in ("rowwise", "precise", "blockwise")

@@ -43,7 +43,10 @@ class Tensor:
     def data(self):
         return self._data
 
-    def to(self, dtype):
+    def to(self, dtype, bitcast=False):
+        if bitcast:
+            bits = torch.tensor(self.data).to(TORCH_TYPES[self.dtype]).view(TORCH_TYPES[dtype])
+            return Tensor(bits.float().numpy() if dtype.is_floating() else bits.numpy(), dtype)
         if dtype.is_int() and not dtype.is_bool():
             return checked(self.data, dtype)
         if dtype.is_bool() or dtype in (self.dtype, tl.float32):
@@ -54,6 +57,9 @@ class Tensor:
 
     def reshape(self, *shape):
         return Tensor(self.data.reshape(*shape), self.dtype)
+
+    def expand_dims(self, axis):
+        return Tensor(np.expand_dims(self.data, axis), self.dtype)
 
     def permute(self, *order):
         return Tensor(self.data.transpose(*order), self.dtype)
