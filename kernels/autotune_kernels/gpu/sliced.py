@@ -37,11 +37,8 @@ def indices(SIZE: gl.constexpr, AXIS: gl.constexpr, LAYOUT: gl.constexpr) -> gl.
     """`0..SIZE` along one axis of a 3-D tensor."""
     LOW: gl.constexpr = 1 if AXIS == 0 else 0
     HIGH: gl.constexpr = 1 if AXIS == 2 else 2
-    return (
-        gl.arange(0, SIZE, gl.SliceLayout(LOW, gl.SliceLayout(HIGH, LAYOUT)))
-        .expand_dims(LOW)
-        .expand_dims(HIGH)
-    )
+    line = gl.arange(0, SIZE, gl.SliceLayout(LOW, gl.SliceLayout(HIGH, LAYOUT)))
+    return line.expand_dims(LOW).expand_dims(HIGH)
 
 
 @gluon.jit
@@ -169,6 +166,7 @@ def sliced(
     await_previous_kernel(PDL)
 
     x_scale = gl.load(x_scale_ptr + gl.minimum(m, M - 1)) if QUANTIZED and not BLOCKWISE else 1.0
+    # Loaded here, the bias arrives while the products are computed.
     bias = gl.load(bias_ptr + gl.minimum(n, N - 1)) if bias_ptr is not None else None
     if STATIC:
         x_scales = gl.load(x_scale_ptr)
@@ -181,14 +179,14 @@ def sliced(
     acc = gl.zeros((WARPS, BLOCK_N, BLOCK_M), gl.float32, ACC)
     acc = accumulate(acc, ws, operands, LOOPED, M, PADDED_K - LOOPED, X_WIDTH - LOOPED, GROUPS, STATIC)
     if LOOPED:
-        # No load is carried from one turn to the next: Triton would give each FP8 value a register.
+        # No load is carried between iterations, because Triton would give each FP8 value a register.
         for first_k in range(0, LOOPED, CHUNK):
             chunk = first_weights(w_rows + first_k, w_k, CHUNK)
             acc = accumulate(acc, chunk, operands, first_k, M, CHUNK, CHUNK, GROUPS, STATIC)
 
     release_next_kernel(PDL == AT_END)
     y = gl.sum(gl.convert_layout(acc, SUM), 0) * w_scale * x_scale
-    if bias_ptr is not None:
+    if bias is not None:
         y += bias.to(gl.float32)
     store_tile(y_ptr, y, m, n, M, N)
 
