@@ -18,14 +18,13 @@ from autotune.tuner.worker.process import Worker, WorkerLost
 from autotune_kernels.config import Config
 from autotune_kernels.device import SHORT_NAMES, Device
 from autotune_kernels.experts_problem import EXPERT_RECIPES, ExpertsProblem
-from autotune_kernels.families.experts import EXPERT_FAMILIES
 from autotune_kernels.families.gated import GATED
 from autotune_kernels.families.spec import Family
 from autotune_kernels.legality import why_illegal
 from autotune_kernels.operations.gated_mlp import GATED_MLP, GatedMlp
 from autotune_kernels.operations.spec import AnyProblem
 from autotune_kernels.problem import RECIPES, Problem
-from autotune_kernels.registry import FAMILIES, is_ours, was_reported
+from autotune_kernels.registry import EXPERT_FAMILIES, FAMILIES, is_ours, was_reported
 from autotune_kernels.third_party import Registration
 
 COMPILER = "autotune.tuner.worker.compiler:Compiler"

@@ -13,10 +13,10 @@ from autotune_kernels.config import BF16, Config
 from autotune_kernels.device import Device
 from autotune_kernels.experts_problem import ExpertsProblem
 from autotune_kernels.experts_reference import ExpertWeights
-from autotune_kernels.families.experts import EXPERT_FAMILIES
 from autotune_kernels.legality import why_illegal
 from autotune_kernels.plans import check_fits, meta
 from autotune_kernels.reference import FP8
+from autotune_kernels.registry import EXPERT_FAMILIES
 
 if TYPE_CHECKING:
     from autotune_kernels.gpu.launcher import Launcher

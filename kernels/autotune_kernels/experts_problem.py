@@ -32,9 +32,11 @@ class ExpertsProblem:
     def __post_init__(self) -> None:
         if self.recipe not in EXPERT_RECIPES:
             raise ValueError(f"experts take the rowwise or the blockwise recipe, not {self.recipe!r}")
-        for name in ("experts", "top_k", "hidden", "width", "ep"):
-            if getattr(self, name) < 1:
-                raise ValueError(f"{name} must be at least 1, not {getattr(self, name)}")
+        # With `getattr`, every method of every class would count for the kernels' hashes.
+        sizes = self.experts, self.top_k, self.hidden, self.width, self.ep
+        for name, size in zip(("experts", "top_k", "hidden", "width", "ep"), sizes, strict=True):
+            if size < 1:
+                raise ValueError(f"{name} must be at least 1, not {size}")
         if self.blockwise and self.width % GROUP:
             raise ValueError(
                 f"blockwise experts need a width that is a multiple of {GROUP}, not {self.width}: "

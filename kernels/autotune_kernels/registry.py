@@ -1,4 +1,4 @@
-"""The dense layer's kernel families, by name: our own, and those that other packages register."""
+"""The kernel families by name: our own, and those that other packages register for the dense layer."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from autotune_kernels.config import BF16
-from autotune_kernels.families.experts import EXPERT_FAMILIES
+from autotune_kernels.families.experts import ExpertsFamily, ExpertsGemv, ExpertsHopper, ExpertsTiled
 from autotune_kernels.families.gated import GATED
 from autotune_kernels.families.gemv import Gemv
 from autotune_kernels.families.hopper import Hopper
@@ -24,6 +24,10 @@ if TYPE_CHECKING:
 BUILT_IN: Mapping[str, DenseFamily] = {
     family.name: family
     for family in (Gemv(), Swapped(), Tiled(), Hopper(), HopperPrecise(), ScaledMm(), Sliced())
+}
+# Not beside the classes, where building it would count for the hash of each kernel that imports from there.
+EXPERT_FAMILIES: Mapping[str, ExpertsFamily] = {
+    family.name: family for family in (ExpertsGemv(), ExpertsTiled(), ExpertsHopper())
 }
 
 

@@ -13,9 +13,8 @@ from autotune._resolve.buckets import buckets
 from autotune.doctor import kernels
 from autotune_db.records import Pick
 from autotune_db.table import write_table
-from autotune_kernels.families.experts import EXPERT_FAMILIES
 from autotune_kernels.families.gated import GATED
-from autotune_kernels.registry import BUILT_IN
+from autotune_kernels.registry import BUILT_IN, EXPERT_FAMILIES
 from lookup.samples import H100, H200, OLD_TRITON, REPLAYED, store, winner
 
 LAYER = "--shapes 4096x14336"

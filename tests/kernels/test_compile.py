@@ -12,7 +12,6 @@ from autotune_kernels.config import Config
 from autotune_kernels.device import SHORT_NAMES, Device
 from autotune_kernels.experts_plans import compile_experts_plan
 from autotune_kernels.experts_problem import ExpertsProblem
-from autotune_kernels.families.experts import EXPERT_FAMILIES
 from autotune_kernels.families.gated import GATED
 from autotune_kernels.gpu.producers import RmsNorm, SiluMul
 from autotune_kernels.gpu.quantize import Quantizer
@@ -23,7 +22,7 @@ from autotune_kernels.operations.experts import default_experts
 from autotune_kernels.operations.gated_mlp import GatedMlp
 from autotune_kernels.plans import compile_gated_plan, compile_plan
 from autotune_kernels.problem import Problem
-from autotune_kernels.registry import FAMILIES
+from autotune_kernels.registry import EXPERT_FAMILIES, FAMILIES
 from kernel_cases import RECIPES, configs_for, expert_configs_for, gated_configs_for
 
 TARGETS = {
@@ -104,7 +103,7 @@ def test_experts_compile_within_the_shared_memory_they_declare(config, problem, 
 @pytest.mark.parametrize("device", [Device("NVIDIA A10", 86, 72), TARGETS["sm90"]], ids=["sm86", "sm90"])
 @pytest.mark.parametrize("m", [1, 4096])
 def test_experts_compile_for_16_bit_weights_even_with_no_fp8(device, m):
-    compile_experts(default_experts(EXPERTS, m, device), EXPERTS, device, fp8=False)
+    compile_experts(default_experts(EXPERTS, m, device, portable=True), EXPERTS, device, fp8=False)
 
 
 @pytest.mark.parametrize("name", ["hopper", "hopper-overlapped"])

@@ -243,9 +243,10 @@ class Copy:
     def hashes(self):
         code = """if True:
             import json, sys
-            from autotune_kernels.registry import BUILT_IN
+            from autotune_kernels.registry import BUILT_IN, EXPERT_FAMILIES, GATED
             from own_kernel import Example
-            print(json.dumps({one.name: one.source_hash() for one in (*BUILT_IN.values(), Example())}))
+            families = BUILT_IN | EXPERT_FAMILIES | GATED | {"example": Example()}
+            print(json.dumps({name: family.source_hash() for name, family in families.items()}))
             assert not {"torch", "triton"} & sys.modules.keys()
         """
         env = os.environ | {"PYTHONPATH": os.pathsep.join([str(self.folder), *sys.path])}
@@ -287,7 +288,14 @@ def test_a_real_edit_changes_the_families_that_use_it(
 ):
     copy = Copy(tmp_path)
     copy.edit(pattern, replacement, files)
-    assert {name for name, found in copy.hashes().items() if found != unedited[name]} == changed
+    assert {name for name, found in copy.hashes().items() if found != unedited[name]} & ALL == changed
+
+
+def test_an_edit_to_the_sort_changes_only_the_grouped_families(unedited, tmp_path):
+    copy = Copy(tmp_path)
+    copy.edit(r"^TALL_TILE = 64", "TALL_TILE = 32")
+    changed = {name for name, found in copy.hashes().items() if found != unedited[name]}
+    assert changed == {"experts_tiled", "experts_hopper"}
 
 
 def edit_the_search(copy):

@@ -78,6 +78,11 @@ def cumsum(x, axis):
     return Tensor(x.data.cumsum(axis), x.dtype)
 
 
+def gather(source, index, axis):
+    assert (source.data.ndim, axis) == (1, 0)
+    return source[index.data]
+
+
 def histogram(x, bins, mask):
     return Tensor(np.bincount(x.data[mask.data], minlength=bins), tl.int32)
 

@@ -13,7 +13,6 @@ from autotune_kernels.experts_problem import ExpertsProblem
 from autotune_kernels.experts_reference import ExpertWeights
 from autotune_kernels.operations.experts_check import random_routing, random_weights
 from rig import randn, worst_row_error
-from simulated import language
 from simulated.machine import KernelFault
 from simulated.simulator import Simulator
 
@@ -27,12 +26,6 @@ CONFIGS = {
     "tall": TALL | {"down_block_n": 128, "stages": 3, "down_stages": 5},
     "tall-wide": TALL,
 }
-
-
-@pytest.fixture(autouse=True)
-def _gather(monkeypatch):
-    """Only the counting sort needs this stand-in, and its source has one axis."""
-    monkeypatch.setattr(language, "gather", lambda source, index, axis: source[index.data], raising=False)
 
 
 class Layer:

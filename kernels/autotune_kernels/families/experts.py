@@ -221,8 +221,3 @@ class ExpertsHopper(GroupedFamily):
         output = p["block_m"] * GROUP  # each consumer changes its output's layout 8 KiB at a time
         gate_up, down = stages(p["stages"], 2 * GROUP), stages(p["down_stages"], p["down_block_n"])
         return max(gate_up, down) + output + 1024
-
-
-EXPERT_FAMILIES: dict[str, ExpertsFamily] = {
-    family.name: family for family in (ExpertsGemv(), ExpertsTiled(), ExpertsHopper())
-}

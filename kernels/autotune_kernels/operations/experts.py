@@ -10,7 +10,6 @@ from autotune_kernels.config import BF16, Config
 from autotune_kernels.device import Device
 from autotune_kernels.experts_problem import ExpertsProblem
 from autotune_kernels.families.experts import (
-    EXPERT_FAMILIES,
     TALL_TILE,
     ExpertsGemv,
     ExpertsHopper,
@@ -20,12 +19,13 @@ from autotune_kernels.families.experts import (
 from autotune_kernels.operations import register
 from autotune_kernels.operations.dense import MEASURED_CAPABILITIES
 from autotune_kernels.operations.spec import Cost, Fields, Operation
+from autotune_kernels.registry import EXPERT_FAMILIES
 
 _SIZES = ("experts", "top_k", "hidden", "width")
 
 
 def default_experts(
-    problem: ExpertsProblem, m: int, device: Device, *, portable: bool = True
+    problem: ExpertsProblem, m: int, device: Device, *, portable: bool = False
 ) -> Config | None:
     """A config that suits this M. Only a portable one runs on 16-bit weights, and so on a GPU with no FP8."""
     applies = {
