@@ -4,8 +4,8 @@ Most differences need no branch:
 
 - From 0.35 `replace_parameter` may overwrite the old parameter's memory, so we read no alias afterwards.
 - Only 0.26 has layers with an `unprepared_kernel`.
-- From 0.35 kernels are chosen with more arguments. `stock_kernel` asks `init_fp8_linear_kernel`, whose own
-  arguments are the same in every release.
+- From 0.35 kernels are chosen with more arguments. `stock_kernel` asks `init_fp8_linear_kernel`, and passes
+  only the arguments that every release has. The one that 0.36 adds is for Intel's GPUs.
 
 Only the kernels' base classes and `per_channel_method` need a branch.
 """
