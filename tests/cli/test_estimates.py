@@ -46,6 +46,7 @@ def test_a_shipped_model_that_is_left_out_is_estimated_as_well_as_the_docs_say(m
     script = runpy.run_path(str(ROOT / "scripts/measure-estimates"))
     found = list(script["left_out_errors"]())
     assert len({errors.table for errors in found}) >= 5
+    assert len({errors.table for errors in found if errors.estimated == errors.shapes}) >= 4
     beyond_a_tenth = [errors.table for errors in found if max(errors.bf16, errors.fp8) > 0.1]
     assert beyond_a_tenth == ["h100, rowwise, deepseek-v2-lite"]
     assert script["text"]() in (ROOT / "docs/report.md").read_text("utf-8")

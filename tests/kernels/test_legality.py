@@ -93,7 +93,7 @@ def test_a_gated_kernel_is_searched_only_where_it_can_run(problem, m, device, ke
 def test_a_small_gpu_gets_nothing_that_it_lacks(config, problem):
     if why_illegal(config, problem, RTX_4090) is None:
         assert FAMILIES[config.kernel].smem_bytes(config.params, problem, RTX_4090) <= 99 * 1024
-        assert "hopper" not in config.kernel
+        assert FAMILIES[config.kernel].portable or config.kernel == "sliced"
         assert not config.params.get("tma") and not config.params["pdl"]
 
 

@@ -211,7 +211,8 @@ class ExpertsHopper(GroupedFamily):
 
     def guess(self, problem: ExpertsProblem, m: int, device: Device) -> Params:
         down_block_n = covering(problem.hidden, GROUP, 2 * GROUP)
-        tile = {"block_m": max(guess_block_m(problem, m), TALL_TILE), "down_block_n": down_block_n}
+        block_m = max(guess_block_m(problem, m), self.parameters["block_m"][0])
+        tile = {"block_m": block_m, "down_block_n": down_block_n}
         return self._deepest(tile, problem, device, most=8)
 
     def smem_bytes(self, p: Params, problem: ExpertsProblem, device: Device) -> int:

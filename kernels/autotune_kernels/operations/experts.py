@@ -9,13 +9,7 @@ from dataclasses import replace
 from autotune_kernels.config import BF16, Config
 from autotune_kernels.device import Device
 from autotune_kernels.experts_problem import ExpertsProblem
-from autotune_kernels.families.experts import (
-    TALL_TILE,
-    ExpertsGemv,
-    ExpertsHopper,
-    ExpertsTiled,
-    guess_block_m,
-)
+from autotune_kernels.families.experts import ExpertsGemv, ExpertsHopper, ExpertsTiled, guess_block_m
 from autotune_kernels.operations import register
 from autotune_kernels.operations.dense import MEASURED_CAPABILITIES
 from autotune_kernels.operations.spec import Cost, Fields, Operation
@@ -31,7 +25,7 @@ def default_experts(
     applies = {
         ExpertsGemv.name: m == 1 or (m <= 8 and problem.rows_per_expert(m) <= 0.5),
         # Its shortest tile loses to the transposed ones that hold an expert's rows.
-        ExpertsHopper.name: guess_block_m(problem, m) >= TALL_TILE,
+        ExpertsHopper.name: guess_block_m(problem, m) in ExpertsHopper.parameters["block_m"],
         ExpertsTiled.name: True,
     }
     for family in (EXPERT_FAMILIES[name] for name in applies if applies[name]):
