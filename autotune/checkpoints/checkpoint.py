@@ -26,7 +26,7 @@ from autotune.layers.stored_fp8 import (
     stackable,
 )
 from autotune.models.configs import local_config
-from autotune.models.quantization import Scheme, implied_scheme, rotates_at_run_time
+from autotune.models.quantization import LayerSchemes, Scheme, rotates_at_run_time
 
 _EXPERT_TENSOR = re.compile(r"(.*\bexperts)\.([0-9]{1,9})\.(\w+)\.(\w+)")
 
@@ -56,9 +56,9 @@ class Checkpoint:
             self._check_experts(path, saved)
 
         quantization = None if self.manifest else quantization or local_config(folder).quantization
-        dense, routed = _schemes(quantization)
-        if notes := dense.notes or routed.notes:
-            raise self.fault(" ".join(notes))
+        schemes = LayerSchemes(quantization)
+        if schemes.notes:
+            raise self.fault(" ".join(schemes.notes))
         if rotates_at_run_time(quantization):
             raise self.fault(
                 "its transform_config rotates activations at run time, which these layers cannot"
@@ -68,10 +68,10 @@ class Checkpoint:
         by_holder = {saved.stored_as: Scheme(saved.recipe) for saved in self.saved_experts.values()}
         self.layers: dict[str, StoredFp8 | StoredStack] = {}
         for key in keys:
-            holder = key.rsplit(".", 3)[0]
+            path, holder = key.removesuffix(".weight"), key.rsplit(".", 3)[0]
             is_routed = holder.rpartition(".")[2] == "experts" or len(self.files.entries[key].shape) == 3
-            scheme = by_holder.get(holder) or (routed if is_routed else dense)
-            self.layers[key.removesuffix(".weight")] = self._layer(key, scheme.recipe, scheme.static)
+            scheme = by_holder.get(holder) or schemes.of(path, is_routed)
+            self.layers[path] = self._layer(key, scheme.recipe, scheme.static)
 
     def _check_experts(self, path: str, saved: SavedExperts) -> None:
         keys = (f"{saved.stored_as}.{expert}.{saved.projections[2]}.weight" for expert in count())
@@ -163,26 +163,6 @@ class Checkpoint:
 def with_copy(weight: Any, saved: Tensor) -> Fp8Tensor:
     kept = saved.to(weight.device, weight.dtype, copy=True)
     return Fp8Tensor.of(weight.fp8, kept, weight.encoding._replace(rounded=False), weight.dtype)
-
-
-def _schemes(quantization: Any) -> tuple[Scheme, Scheme]:
-    """That of linear layers, and that of experts, which compressed-tensors may put in groups of their own."""
-    whole = implied_scheme(quantization)
-    groups = quantization.get("config_groups") if isinstance(quantization, dict) else None
-    if not whole.notes or not isinstance(groups, dict):
-        return whole, whole
-    routed = {name: group for name, group in groups.items() if _targets_experts(group)}
-    dense = {name: group for name, group in groups.items() if name not in routed}
-    if not (dense and routed):
-        return whole, whole
-    return implied_scheme({"config_groups": dense}), implied_scheme({"config_groups": routed})
-
-
-def _targets_experts(group: object) -> bool:
-    match group:
-        case {"targets": [*targets]}:
-            return all(str(target).startswith("re:") and "experts" in str(target) for target in targets)
-    return False
 
 
 def _stacks_scales(files: TensorFiles) -> set[str]:

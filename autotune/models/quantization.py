@@ -20,6 +20,7 @@ _BLOCK = [128, 128]
 _IGNORE_LISTS = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules")
 # Where a checkpoint may hold its language model.
 _PREFIXES = ("", "model.", "language_model.", "language_model.model.", "model.language_model.")
+_ROUTED = re.compile("(?<!shared_)experts")
 _MODELOPT = {
     "FP8": Scheme("tensorwise", static=True),
     "FP8_PER_CHANNEL_PER_TOKEN": Scheme("rowwise"),
@@ -47,10 +48,55 @@ def implied_scheme(quantization: object) -> Scheme:
     return Scheme("tensorwise", static=config.get("activation_scheme") == "static")
 
 
-def left_in_16_bits(quantization: object) -> Callable[[str], bool]:
-    """A test of a language model's path against the config's list of names, globs and `re:` patterns."""
-    lists = [found for name in _IGNORE_LISTS if isinstance(found := _section(quantization).get(name), list)]
-    entries = {entry for found in lists for entry in found if isinstance(entry, str)}
+class LayerSchemes:
+    """Each layer's scheme. They differ only in compressed-tensors, where a group of layers has its own."""
+
+    def __init__(self, quantization: object) -> None:
+        groups = map(_section, _section(_section(quantization).get("config_groups")).values())
+        self._whole = implied_scheme(quantization)
+        self._groups = [(_group_scheme(group), _targets(group)) for group in groups if self._whole.notes]
+        schemes = [scheme for scheme, _ in self._groups] or [self._whole]
+        self.notes = tuple(dict.fromkeys(note for scheme in schemes for note in scheme.notes))
+
+    def of(self, path: str, is_routed: bool) -> Scheme:
+        """It has no recipe if the config gives this layer none, or several.
+
+        A group targets layers by name, by pattern or by class, and the first of those that applies counts. A
+        checkpoint's names may not be those that its config has, so the rest go by the kind of layer.
+        """
+        if not self._groups:
+            return self._whole
+        rules: tuple[Callable[[_Targets], bool], ...] = (
+            lambda targets: path in targets.names,
+            lambda targets: any(pattern.match(path) for pattern in targets.patterns),
+            lambda targets: is_routed and targets.are_experts,
+            lambda targets: "Linear" in targets.names,
+            lambda targets: not targets.are_experts,
+        )
+        for applies in rules:
+            if schemes := {scheme for scheme, targets in self._groups if applies(targets)}:
+                return schemes.pop() if len(schemes) == 1 else Scheme()
+        return Scheme()
+
+
+class _Targets(NamedTuple):
+    names: set[str]
+    patterns: list[re.Pattern[str]]
+    are_experts: bool
+
+
+def _targets(group: dict[str, Any]) -> _Targets:
+    names = _entries(group.get("targets"))
+    are_experts = bool(names) and all(_ROUTED.search(name) for name in names)
+    return _Targets(names, _patterns(names), are_experts)
+
+
+def _entries(*lists: object) -> set[str]:
+    return {entry for found in lists if isinstance(found, list) for entry in found if isinstance(entry, str)}
+
+
+def _patterns(entries: set[str]) -> list[re.Pattern[str]]:
+    """Those of the entries that are globs or start with `re:`."""
     patterns = []
     for entry in entries:
         if entry.startswith("re:") or "*" in entry:
@@ -58,6 +104,13 @@ def left_in_16_bits(quantization: object) -> Callable[[str], bool]:
                 patterns.append(
                     re.compile(entry[3:] if entry.startswith("re:") else fnmatch.translate(entry))
                 )
+    return patterns
+
+
+def left_in_16_bits(quantization: object) -> Callable[[str], bool]:
+    """A test of a language model's path against the config's list of names, globs and `re:` patterns."""
+    entries = _entries(*map(_section(quantization).get, _IGNORE_LISTS))
+    patterns = _patterns(entries)
 
     def is_left(path: str) -> bool:
         for name in (prefix + path.removeprefix("model.") for prefix in _PREFIXES):

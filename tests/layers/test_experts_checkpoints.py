@@ -328,6 +328,17 @@ def test_the_config_tells_fp8_experts_from_those_left_alone(h100, tmp_path, save
     assert all(same_bits(logits(load(tmp_path)), logits(model)) for load in (tuned, loaded))
 
 
+@pytest.mark.parametrize("kind", ["qwen3_moe", "mixtral"])
+def test_save_pretrained_keeps_each_layer_of_experts_own_recipe(h100, tmp_path, kind):
+    model = moe(kind)
+    autotune.convert(model, recipe="blockwise", filter=lambda name, layer: name == FIRST)
+    autotune.convert(model, recipe="rowwise", filter=lambda name, layer: name != FIRST)
+    model.save_pretrained(tmp_path)
+    for again in (tuned(tmp_path), loaded(tmp_path)):
+        assert [layer._policy.problem.recipe for layer in experts_of(again)] == ["blockwise", "rowwise"]
+        assert same_bits(logits(again), logits(model))
+
+
 def test_a_given_state_is_saved_in_16_bits(h100, tmp_path):
     autotune.convert(model := moe())
     model.save_pretrained(tmp_path, state_dict=model.state_dict())

@@ -325,6 +325,21 @@ def test_save_pretrained_writes_the_same_model(gpu, tmp_path, recipe, way):
 
 
 @pytest.mark.parametrize("drop_in", [False, True])
+def test_save_pretrained_keeps_each_layers_own_recipe(gpu, tmp_path, drop_in):
+    model, recipes = causal_lm(), {"self_attn": "blockwise", "0.mlp": "tensorwise", "1.mlp": "rowwise"}
+    for part, recipe in recipes.items():
+        gpu.tune(*LLAMA_SHAPES, recipe=recipe)
+        autotune.convert(model, recipe=recipe, drop_in=drop_in, filter=lambda name, _, p=part: p in name)
+    model.save_pretrained(tmp_path)
+    assert len(stored_config(tmp_path)["config_groups"]) == 3
+    for again in (tuned(tmp_path), loaded(tmp_path)):
+        assert torch.equal(logits(again), logits(model)) and len(converted(again)) == 14
+        for path in converted(again):
+            assert again.get_submodule(path)._problem == model.get_submodule(path)._problem
+    assert error(logits(plain(tmp_path)), logits(model)) < 0.1
+
+
+@pytest.mark.parametrize("drop_in", [False, True])
 @pytest.mark.parametrize("given", ["plain", "converted", "offloaded"])
 def test_save_pretrained_writes_the_state_that_it_is_given(mixed, tmp_path, given, drop_in):
     model, other = causal_lm(), causal_lm()

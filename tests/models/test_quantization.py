@@ -1,6 +1,6 @@
 import pytest
 
-from autotune.models.quantization import Scheme, implied_scheme
+from autotune.models.quantization import LayerSchemes, Scheme, implied_scheme
 
 
 def compressed(*strategies, inputs=None, **weights):
@@ -50,3 +50,37 @@ def test_other_formats_set_no_recipe_and_say_so(config, named):
     scheme = implied_scheme(config)
     assert scheme.recipe is None
     assert named in scheme.notes[0]
+
+
+def grouped(**targets):
+    config = compressed(*targets, block_structure=[128, 128])
+    for group, names in zip(config["config_groups"].values(), targets.values(), strict=True):
+        group["targets"] = names
+    return LayerSchemes(config)
+
+
+@pytest.mark.parametrize(
+    ("targets", "path", "recipe"),
+    [
+        ({"channel": ["Linear"], "block": ["re:.*attn"]}, "layers.0.attn.q_proj", "blockwise"),
+        ({"channel": ["Linear"], "block": ["re:.*attn"]}, "layers.0.mlp.up_proj", "rowwise"),
+        ({"channel": ["re:.*q_proj"], "tensor": ["layers.0.q_proj"]}, "layers.0.q_proj", "tensorwise"),
+        ({"channel": ["re:.*q_proj"], "tensor": ["layers.0.q_proj"]}, "layers.1.q_proj", "rowwise"),
+        ({"channel": ["Linear"], "block": [r"re:.*experts\.\d+"]}, "mlp.experts.down_proj", "blockwise"),
+        ({"channel": ["re:.*attn"], "block": ["re:model.*experts"]}, "renamed.experts.0.w1", "blockwise"),
+        ({"channel": ["re:model.*attn"], "block": ["re:.*experts"]}, "renamed.attn.q_proj", "rowwise"),
+        ({"channel": ["Linear"], "block": ["re:.*shared_experts"]}, "mlp.shared_experts.up", "blockwise"),
+        ({"channel": ["Linear"], "block": ["re:.*shared_experts"]}, "mlp.experts.0.up", "rowwise"),
+        ({"channel": ["Linear"], "block": ["re:(", 7]}, "q_proj", "rowwise"),
+        ({"channel": ["Linear"], "block": ["Linear"]}, "q_proj", None),
+        ({"channel": ["k_proj"], "block": None}, "q_proj", None),
+    ],
+)
+def test_a_layer_has_the_scheme_of_the_group_that_targets_it(targets, path, recipe):
+    schemes = grouped(**targets)
+    assert schemes.of(path, is_routed=".experts." in path).recipe == recipe and not schemes.notes
+
+
+def test_one_group_in_another_format_is_named():
+    (note,) = grouped(channel=["Linear"], group=["re:.*mlp"]).notes
+    assert "by group" in note
