@@ -40,6 +40,8 @@ class Fp8Experts:
                 experts.plan(path, recipe, in_fp8[0].dtype, device(path))
             if [stack.encoding.recipe for stack in in_fp8] != [recipe, recipe]:
                 experts.leave(path, experts.left.get(path, "their projections are not all quantized alike"))
+            if not all(stack.is_whole() for stack in in_fp8):
+                experts.leave(path, experts.left.get(path, "their scales are for inputs, not for outputs"))
             if path in experts.left and not checkpoint.saved_stacks(plain_name(path)):
                 experts.left[path] = f"dequantized: {experts.left[path]}"
 

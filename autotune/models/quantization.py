@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import combinations
 from typing import Any, NamedTuple
@@ -36,9 +36,8 @@ def implied_scheme(quantization: object) -> Scheme:
     method = config.get("quant_method")
     if algorithm := config.get("quant_algo"):
         return _MODELOPT.get(str(algorithm).upper()) or _unmatched(f"ModelOpt {algorithm}")
-    if groups := _section(config.get("config_groups")):
-        schemes = {_group_scheme(_section(group)) for group in groups.values()}
-        return schemes.pop() if len(schemes) == 1 else _unmatched("several formats")
+    if schemes := set(map(_group_scheme, _groups(config))):
+        return schemes.pop() if len(schemes) == 1 else _mixed(schemes)
     if method == "fbgemm_fp8":
         return Scheme("rowwise")
     if method != "fp8":
@@ -52,65 +51,57 @@ class LayerSchemes:
     """Each layer's scheme. They differ only in compressed-tensors, where a group of layers has its own."""
 
     def __init__(self, quantization: object) -> None:
-        groups = map(_section, _section(_section(quantization).get("config_groups")).values())
         self._whole = implied_scheme(quantization)
-        self._groups = [(_group_scheme(group), _targets(group)) for group in groups if self._whole.notes]
-        schemes = [scheme for scheme, _ in self._groups] or [self._whole]
-        self.notes = tuple(dict.fromkeys(note for scheme in schemes for note in scheme.notes))
+        groups = _groups(quantization) if self._whole.notes else []
+        schemes = [*map(_group_scheme, groups)]
+        self.notes = tuple(dict.fromkeys(note for s in schemes or [self._whole] for note in s.notes))
+        self._by_target = {
+            target: scheme
+            for group, scheme in zip(groups, schemes, strict=True)
+            for target in _entries(group.get("targets"))
+        }
+        self._patterns = _patterns(sorted(self._by_target))
 
     def of(self, path: str, is_routed: bool) -> Scheme:
-        """It has no recipe if the config gives this layer none, or several.
+        """As in compressed-tensors, a name counts first, and then the patterns in alphabetical order.
 
-        A group targets layers by name, by pattern or by class, and the first of those that applies counts. A
-        checkpoint's names may not be those that its config has, so the rest go by the kind of layer.
+        A checkpoint's names may not be those in its config, so any other layer goes by its kind. It gets no
+        recipe if that leaves a doubt.
         """
-        if not self._groups:
-            return self._whole
-        rules: tuple[Callable[[_Targets], bool], ...] = (
-            lambda targets: path in targets.names,
-            lambda targets: any(pattern.match(path) for pattern in targets.patterns),
-            lambda targets: is_routed and targets.are_experts,
-            lambda targets: "Linear" in targets.names,
-            lambda targets: not targets.are_experts,
-        )
-        for applies in rules:
-            if schemes := {scheme for scheme, targets in self._groups if applies(targets)}:
-                return schemes.pop() if len(schemes) == 1 else Scheme()
-        return Scheme()
+        by_target = self._by_target
+        matching = (target for target, pattern in self._patterns.items() if pattern.match(path))
+        if named := by_target.get(path) or by_target.get(next(matching, "")):
+            return named
+        routed = {scheme for target, scheme in by_target.items() if _ROUTED.search(target)}
+        others = {scheme for target, scheme in by_target.items() if not _ROUTED.search(target)}
+        linear = {by_target["Linear"]} if "Linear" in by_target else others
+        schemes = routed if is_routed and routed else linear
+        return schemes.pop() if len(schemes) == 1 else self._whole
 
 
-class _Targets(NamedTuple):
-    names: set[str]
-    patterns: list[re.Pattern[str]]
-    are_experts: bool
-
-
-def _targets(group: dict[str, Any]) -> _Targets:
-    names = _entries(group.get("targets"))
-    are_experts = bool(names) and all(_ROUTED.search(name) for name in names)
-    return _Targets(names, _patterns(names), are_experts)
+def _groups(quantization: object) -> list[dict[str, Any]]:
+    return [*map(_section, _section(_section(quantization).get("config_groups")).values())]
 
 
 def _entries(*lists: object) -> set[str]:
     return {entry for found in lists if isinstance(found, list) for entry in found if isinstance(entry, str)}
 
 
-def _patterns(entries: set[str]) -> list[re.Pattern[str]]:
-    """Those of the entries that are globs or start with `re:`."""
-    patterns = []
+def _patterns(entries: Iterable[str]) -> dict[str, re.Pattern[str]]:
+    """For each entry that is a glob or starts with `re:`."""
+    patterns = {}
     for entry in entries:
         if entry.startswith("re:") or "*" in entry:
             with suppress(re.error):  # such an entry names no layer
-                patterns.append(
-                    re.compile(entry[3:] if entry.startswith("re:") else fnmatch.translate(entry))
-                )
+                text = entry[3:] if entry.startswith("re:") else fnmatch.translate(entry)
+                patterns[entry] = re.compile(text)
     return patterns
 
 
 def left_in_16_bits(quantization: object) -> Callable[[str], bool]:
     """A test of a language model's path against the config's list of names, globs and `re:` patterns."""
     entries = _entries(*map(_section(quantization).get, _IGNORE_LISTS))
-    patterns = _patterns(entries)
+    patterns = _patterns(entries).values()
 
     def is_left(path: str) -> bool:
         for name in (prefix + path.removeprefix("model.") for prefix in _PREFIXES):
@@ -148,6 +139,15 @@ def _group_scheme(group: dict[str, Any]) -> Scheme:
 
 def _block_scheme(block: object) -> Scheme:
     return Scheme("blockwise") if block == _BLOCK else _unmatched(f"FP8 in blocks of {block}")
+
+
+def _mixed(schemes: set[Scheme]) -> Scheme:
+    if any(scheme.notes for scheme in schemes):
+        return _unmatched("several formats")
+    flags = sorted(f"--recipe {scheme.recipe}{' --static' if scheme.static else ''}" for scheme in schemes)
+    return Scheme(
+        notes=(f"The checkpoint has several recipes. Tune it once with each of: {', '.join(flags)}.",)
+    )
 
 
 def _unmatched(name: str) -> Scheme:

@@ -143,12 +143,15 @@ def test_experts_that_are_stored_as_stacks_keep_their_values(h100, tmp_path, tra
             assert got.fp8_values.is_contiguous() and torch.equal(got.dequantize(), want)
 
 
-def test_stacks_whose_scales_run_along_the_inputs_are_dequantized(h100, tmp_path):
-    def rows(count, n, k):
-        return count, n, 1
+@pytest.mark.parametrize("load", [tuned, loaded])
+@pytest.mark.parametrize("transposed", [True, False])
+def test_stacks_whose_scales_run_along_the_inputs_are_dequantized(h100, tmp_path, transposed, load):
+    def inputs(count, n, k):
+        return (count, n, 1) if transposed else (count, 1, k)
 
-    exact = publish_stacked(qwen3_vl(), tmp_path, "compressed-channel", "_scale", rows, transposed=True)
-    model = tuned(tmp_path, AutoModelForImageTextToText)
+    source = qwen3_vl() if transposed else moe()
+    exact = publish_stacked(source, tmp_path, "compressed-channel", "_scale", inputs, transposed)
+    model = load(tmp_path, AutoModelForImageTextToText) if transposed else load(tmp_path)
     assert not experts_of(model) and all(torch.equal(model.get_parameter(k), w) for k, w in exact.items())
 
 

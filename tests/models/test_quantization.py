@@ -41,7 +41,9 @@ def test_fp8_formats(config, expected):
         ({"quant_method": "fp8", "weight_block_size": [32, 32]}, "[32, 32]"),
         ({"quant_algo": "NVFP4"}, "NVFP4"),
         (compressed("channel", type="int"), "8-bit int"),
-        (compressed("channel", "tensor"), "several"),
+        (compressed("channel", "group"), "several formats"),
+        (compressed("tensor", "channel"), "each of: --recipe rowwise, --recipe tensorwise."),
+        (compressed("tensor", "channel", inputs={"dynamic": False}), "--recipe tensorwise --static."),
         (compressed("group"), "by group"),
         ("fp8", "unnamed"),
     ],
@@ -72,8 +74,10 @@ def grouped(**targets):
         ({"channel": ["Linear"], "block": ["re:.*shared_experts"]}, "mlp.shared_experts.up", "blockwise"),
         ({"channel": ["Linear"], "block": ["re:.*shared_experts"]}, "mlp.experts.0.up", "rowwise"),
         ({"channel": ["Linear"], "block": ["re:(", 7]}, "q_proj", "rowwise"),
-        ({"channel": ["Linear"], "block": ["Linear"]}, "q_proj", None),
-        ({"channel": ["k_proj"], "block": None}, "q_proj", None),
+        ({"channel": ["re:.*proj$"], "block": ["re:.*experts.*"]}, "mlp.experts.0.up_proj", "blockwise"),
+        ({"channel": ["re:.*_proj$"], "block": ["re:.*experts.*"]}, "mlp.experts.0.up_proj", "rowwise"),
+        ({"channel": ["k_proj"], "block": ["v_proj"]}, "q_proj", None),
+        ({"channel": None, "block": None}, "q_proj", None),
     ],
 )
 def test_a_layer_has_the_scheme_of_the_group_that_targets_it(targets, path, recipe):
