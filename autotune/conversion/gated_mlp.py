@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import weakref
+from collections.abc import Callable
 from typing import Any, TypeGuard
 
 import torch
@@ -27,7 +29,7 @@ def fuse_mlps(model: nn.Module, warm_up: bool) -> list[str]:
         forward = vars(module).get("forward")
         if forward is None and any(map(_may_fuse, module.children())):
             parts = gated_parts(module)
-            forward = parts and GatedForward(children_of(module), parts)
+            forward = parts and GatedForward(module, parts)
         # An offloaded layer has no weight to launch a kernel on, except inside its own `forward`.
         if isinstance(forward, GatedForward) and _may_fuse(forward.down) and not is_offloaded(forward.down):
             if warm_up:
@@ -40,12 +42,33 @@ def fuse_mlps(model: nn.Module, warm_up: bool) -> list[str]:
 class GatedForward:
     """Takes the place of one MLP's `forward`, so that the module keeps its class, children and keys.
 
-    It holds the MLP's dict of children and not the MLP, since a reference cycle would keep a deleted model
-    on the GPU until the garbage collector ran.
+    It holds the MLP's dict of children, and the MLP only weakly, since a reference cycle would keep a deleted
+    model on the GPU until the garbage collector ran.
     """
 
-    def __init__(self, children: dict[str, Any], parts: Parts) -> None:
-        self._children, self._parts = children, parts
+    def __init__(self, mlp: nn.Module, parts: Parts) -> None:
+        self.__setstate__({"_mlp": mlp, "_children": children_of(mlp), "_parts": parts})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_mlp": self._mlp and self._mlp()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """An earlier release's state has no MLP, and so no activation to watch."""
+        mlp = state.get("_mlp")
+        self._mlp: Callable[[], Any] | None = None if mlp is None else weakref.ref(mlp)
+        self._children: dict[str, Any] = state["_children"]
+        self._parts: Parts = state["_parts"]
+        self._others: dict[str, nn.Module] = state.get("_others", self._other_children())
+
+    def _other_children(self) -> dict[str, nn.Module]:
+        return {name: child for name, child in self._children.items() if name not in self._parts}
+
+    def _activation_changed(self) -> bool:
+        """Whether it was replaced or hooked. The fused kernels would not call it."""
+        for name, other in self._others.items():
+            if self._children.get(name) is not other or is_hooked(other):
+                return True
+        return len(self._children) != len(self._others) + 3 - (self._parts.up is None)
 
     @property
     def down(self) -> Any:
@@ -68,6 +91,8 @@ class GatedForward:
         return None if has_global_hooks() else (gate, up, down)
 
     def __call__(self, *args: Tensor, **keywords: Tensor) -> Any:
+        if self._activation_changed() and self._mlp is not None:
+            return type(mlp := self._mlp()).forward(mlp, *args, **keywords)
         (x,) = (*args, *keywords.values())
         if (layers := self._fusable_layers()) and (y := _run_as_one(x, *layers)) is not None:
             return y
@@ -115,6 +140,8 @@ def _run_as_one(x: Tensor, gate: Linear, up: Linear | None, down: Linear) -> Ten
         if any(needs_gradient(value) for value in (*first, *(second or ()), *last)):
             return None
         return gated_mlp.gated_mlp(x, first, second, last)
+    if needs_gradient(down._parameters["bias"]):
+        return None
     if not is_dense(x) or type(m := x.numel() // gate.in_features) is not int or not m:
         return None
     for layer in (gate, down) if up is None else (gate, up, down):
@@ -124,7 +151,7 @@ def _run_as_one(x: Tensor, gate: Linear, up: Linear | None, down: Linear) -> Ten
 
 def _may_fuse_call(down: Linear, gate: Tensor, up: Tensor) -> bool:
     # A hook or a wrapper that was added to the layer after `convert` expects to be given a tensor.
-    if is_hooked(down) or gate.requires_grad or up.requires_grad:
+    if is_hooked(down) or gate.requires_grad or up.requires_grad or needs_gradient(down._parameters["bias"]):
         return False
     shape = gate.shape
     alike = gate.dtype is up.dtype is down._dtype and gate.device == up.device == down._device

@@ -9,26 +9,38 @@ from __future__ import annotations
 import inspect
 import traceback
 from types import FrameType
-from typing import Any
+from typing import Any, Literal
 
-_SAVERS = ("save_pretrained", "_save_pretrained", "save_torch_weights")
+_SAVERS = ("save_pretrained", "_save_pretrained", "save_torch_weights", "save_model")
+_STATE_GETTERS = ("_save_to_state_dict", "state_dict", "get_state_dict")
 _LIBRARIES = ("diffusers", "peft", "sentence_transformers", "transformers")
 
 
-def library_reads_weight() -> bool:
-    """For the getter of a property: whether the code that reads the property is a model library's."""
-    return _package(_caller_of_caller()) in _LIBRARIES
+def weight_reader() -> Literal["library", "torch"] | None:
+    """For the getter of a property: whether a model library reads it, or a function of `torch.nn.utils`."""
+    frame = _caller_of_caller()
+    if _package(frame) in _LIBRARIES:
+        return "library"
+    return "torch" if _module(frame).startswith("torch.nn.utils.") else None
 
 
 def is_saving_checkpoint() -> bool:
     """For `_save_to_state_dict`: whether the state is for a checkpoint that plain layers will be given."""
-    frame = _caller_of_caller()
-    while frame is not None and frame.f_code.co_name == "state_dict":
-        frame = frame.f_back
+    frame = _state_reader(_caller_of_caller())
     if frame is not None and _package(frame) == "safetensors":  # sentence-transformers saves through it
         frame = frame.f_back
     saves = frame is not None and frame.f_code.co_name in _SAVERS
-    return saves and _package(frame) in (*_LIBRARIES, "huggingface_hub")
+    return saves and _package(frame) in (*_LIBRARIES, "huggingface_hub", "accelerate")
+
+
+def is_for_safetensors() -> bool:
+    """Likewise, whether it is for safetensors, which takes no tensor subclass."""
+    frame = _state_reader(_caller_of_caller())
+    saves_state = frame is not None and (_package(frame), frame.f_code.co_name) == (
+        "accelerate",
+        "save_state",
+    )
+    return saves_state or _package(frame) == "safetensors"
 
 
 def state_given_to_saver() -> dict[str, Any] | None:
@@ -55,5 +67,15 @@ def _caller_of_caller() -> FrameType | None:
     return frame
 
 
+def _state_reader(frame: FrameType | None) -> FrameType | None:
+    while frame is not None and frame.f_code.co_name in _STATE_GETTERS:
+        frame = frame.f_back
+    return frame
+
+
+def _module(frame: FrameType | None) -> str:
+    return "" if frame is None else str(frame.f_globals.get("__name__"))
+
+
 def _package(frame: FrameType | None) -> str:
-    return "" if frame is None else str(frame.f_globals.get("__name__")).partition(".")[0]
+    return _module(frame).partition(".")[0]

@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from autotune.layers.callers import is_for_safetensors
 from autotune.layers.fp8_tensor import Encoding, Fp8Tensor
 from autotune.layers.linear import Linear
 from autotune.layers.rounding import finish_writes
@@ -103,6 +104,11 @@ class DropInLinear(Linear):
         self._hold(kept, fp8)
         self._keep_used_copies()
         return self
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self._has_fp8_copy() and is_for_safetensors():
+            destination[prefix + "weight"] = self._high_precision_weight().cpu()
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         """It also takes the state of a layer that is not a drop-in one."""

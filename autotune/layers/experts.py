@@ -12,7 +12,7 @@ from autotune._choice import Choice
 from autotune._errors import InputError
 from autotune._resolve.dispatch_table import make_experts_problem
 from autotune.layers import stacks
-from autotune.layers.callers import is_called_from, is_saving_checkpoint
+from autotune.layers.callers import is_called_from, is_for_safetensors, is_saving_checkpoint
 from autotune.layers.fp8_tensor import Fp8Tensor, quantized
 from autotune.layers.rounding import finish_writes
 from autotune.layers.stacks import StackPolicy
@@ -160,7 +160,7 @@ class Experts(nn.Module):
                 continue
             if is_saving_checkpoint():  # a loader that knows nothing of FP8 would leave them random
                 destination[key] = stack.dequantize().cpu()
-            elif not self._drop_in and not is_called_from(*_OFFLOADERS):
+            elif is_for_safetensors() or not (self._drop_in or is_called_from(*_OFFLOADERS)):
                 stacks.split_state(destination, key)
 
     def _load_from_state_dict(

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import Any, Literal, Self
 
 import torch
-from torch import Tensor, fx, is_autocast_enabled, nn
+from torch import Tensor, fx, is_autocast_enabled, is_grad_enabled, nn
 from torch.compiler import is_compiling
 from torch.nn import functional
 
@@ -20,6 +20,7 @@ from autotune.runtime import legacy_ops  # noqa: F401 (importing it registers it
 from autotune.runtime import linear as runtime
 from autotune.runtime.handle import DTYPES
 from autotune.runtime.invariance import linear_by_rows
+from autotune.runtime.linear import gradients, needs_gradient
 from autotune.runtime.runner import Runner
 from autotune_kernels.internals import is_current
 from autotune_kernels.reference import Quantized
@@ -96,14 +97,17 @@ class Linear(WeightCopies):
                 runner = self._dispatch.given(choice)
             if runner is None:
                 parameters: dict[str, Any] = self._parameters
-                if (weight := parameters["weight"]) is None or type(weight) is Fp8Tensor:
+                weight = parameters["weight"]
+                if weight is None or (type(weight) is Fp8Tensor and not needs_gradient(weight)):
                     weight = self._high_precision_weight()
                 transposed = None if (watch := self._watch) is None else watch.transposed
                 return runtime.high_precision_linear(
                     x, weight, parameters["bias"], self._invariant, transposed
                 )
-            if x.requires_grad and torch.is_grad_enabled():
-                return _StraightThrough.apply(x, self, runner)  # type: ignore[no-any-return, no-untyped-call]
+            if is_grad_enabled():
+                weight, bias = self._parameters["weight"], self._parameters["bias"]
+                if x.requires_grad or needs_gradient(weight) or needs_gradient(bias):
+                    return _StraightThrough.apply(x, weight, bias, self, runner)  # type: ignore[no-any-return, no-untyped-call]
             return self._run_fp8(runner, x)
         except RuntimeError:
             # Looking for such input beforehand would cost every call.
@@ -232,14 +236,18 @@ def is_dense(x: object) -> bool:
 
 
 class _StraightThrough(torch.autograd.Function):
-    """The input's gradient, as if nothing had been rounded. The weight and the bias are frozen."""
+    """Gradients as if nothing had been rounded. The weight and the bias get one only if they are unfrozen."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, layer: Linear, runner: Runner) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, layer: Linear, runner: Runner
+    ) -> Tensor:
         ctx.layer = layer
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None)
         # Autograd forbids in-place changes to a view that a custom function returns.
         return layer._run_fp8(runner, x).detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return grad @ ctx.layer._high_precision_weight(), None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        weight = ctx.layer._high_precision_weight()
+        return *gradients(grad, ctx.saved_tensors[0], weight, ctx.needs_input_grad[2]), None, None

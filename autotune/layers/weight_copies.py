@@ -12,11 +12,11 @@ from torch import Tensor, nn
 
 from autotune._errors import AutotuneError, AutotuneWarning, InputError
 from autotune._resolve.dispatch_table import make_problem
-from autotune.layers.callers import is_saving_checkpoint, library_reads_weight
+from autotune.layers.callers import is_called_from, is_saving_checkpoint, weight_reader
 from autotune.layers.dispatch import upgrade
 from autotune.layers.fp8_tensor import Encoding, Fp8Tensor, whole
 from autotune.layers.rounding import dequantize, finish_writes, requantize, write_in_place
-from autotune.layers.write_watch import WatchedParameter, WriteWatch, watchable
+from autotune.layers.write_watch import AbsenceWatch, WatchedParameter, WriteWatch, watchable
 from autotune.runtime.dispatch import Dispatch, pin
 from autotune.runtime.handle import DTYPES, Handle, Range, parse_handle, with_dtype
 from autotune.runtime.linear import call_before_use
@@ -25,6 +25,9 @@ from autotune_kernels.problem import Problem
 from autotune_kernels.reference import FP8, Weight, quantize_weight
 
 _FP8_STATE = ("weight_fp8", "weight_scale", "input_scale")
+_NO_WEIGHT = (
+    "this layer holds only FP8, so it has no weight to swap or parametrize: convert with drop_in=True"
+)
 _BF16_AT_EVERY_M = ((Range(None, ()),),)
 
 
@@ -62,7 +65,7 @@ class WeightCopies(nn.Linear):
     _device: torch.device
     _expected: tuple[int, torch.dtype, torch.device, str]
     """K, the dtype, the device and autocast's name for it. One attribute costs a call less than four."""
-    _watch: Watch | None = None  # on `weight`, while the layer has both copies
+    _watch: Watch | None = None  # on `weight`, while the layer has an FP8 copy
     _is_hf_initialized = True  # or transformers would give it random values inside a model that it builds
 
     def __init__(self) -> None:
@@ -95,8 +98,10 @@ class WeightCopies(nn.Linear):
     def weight(self) -> Any:
         """The 16-bit copy, or None. A library such as peft needs a tensor, and gets one on the FP8 copy."""
         weight = self._parameters["weight"]
-        if weight is not None or torch.compiler.is_compiling() or not library_reads_weight():
+        if weight is not None or torch.compiler.is_compiling() or not (reader := weight_reader()):
             return weight
+        if reader == "torch":
+            raise AutotuneError(_NO_WEIGHT)
         encoding = Encoding(self.in_features, self._problem.recipe)
         stand_in: Any = frozen(Fp8Tensor.of(self._fp8_weight(), None, encoding, self._dtype))
         stand_in.on_assignment = self._set_weight
@@ -152,6 +157,8 @@ class WeightCopies(nn.Linear):
         weight = self._parameters["weight"]
         if self._watch is None or not self._watch.differs(weight):
             return
+        if isinstance(self._watch, AbsenceWatch):
+            raise AutotuneError(_NO_WEIGHT)
         old = self._fp8_weight()
         wanted = self._dtype, old.values.device, (self.out_features, self.in_features)
         if weight is None or (weight.dtype, weight.device, weight.shape) != wanted:
@@ -191,7 +198,7 @@ class WeightCopies(nn.Linear):
     def _finish_update(self) -> None:
         """Called after every change that leaves the two copies in agreement, to watch for the next write."""
         weight, values = self._parameters["weight"], self._buffers["weight_fp8"]
-        self._watch = None
+        self._watch = AbsenceWatch() if weight is None else None
         if weight is not None and values is not None:
             self._parameters["weight"] = weight = watchable(weight)
             self._watch = WriteWatch(weight)
@@ -278,6 +285,16 @@ class WeightCopies(nn.Linear):
             if name == "_hf_hook":
                 self._follow_accelerate()
 
+    def __delattr__(self, name: str) -> None:
+        """A parametrization deletes the weight to compute one at each call, which no FP8 copy can follow."""
+        if name == "weight":
+            message = "a converted layer whose weight is deleted or parametrized becomes a plain nn.Linear"
+            warnings.warn(message, AutotuneWarning, stacklevel=1)
+            for state in _FP8_STATE:
+                self._buffers.pop(state, None)
+            self.__class__ = nn.Linear  # type: ignore[assignment]
+        nn.Module.__delattr__(self, name)
+
     def _follow_accelerate(self) -> None:
         """Accelerate has placed the layer. It offloads only parameters, so an FP8 buffer would stay."""
         weight = self._parameters["weight"]
@@ -333,6 +350,9 @@ class WeightCopies(nn.Linear):
         self._view_buffers(FP8, torch.float32)
         # `torch.load` may have mapped the tensors to another device, or run on another kind of GPU.
         dtype, device = self._place()
+        if is_called_from("peft.utils.other"):  # its copy of one of `modules_to_save`, which it will train
+            self._only_16_bits = True
+            self._hold(self._high_precision_weight(), None)
         if self._only_16_bits or dtype not in DTYPES:
             self._bind(dtype, device, self._may_fall_back())
         else:

@@ -34,6 +34,15 @@ class WriteWatch:
         )
 
 
+class AbsenceWatch:
+    """For a layer with no 16-bit weight. `functional_call` puts one among its parameters without asking."""
+
+    transposed: Tensor | None = None
+
+    def differs(self, weight: Tensor | None) -> bool:
+        return weight is not None
+
+
 class WatchedParameter(nn.Parameter):
     """Its `.data` shares its version counter, so a write such as peft's `weight.data += delta` counts."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Literal
 
 from torch import nn
@@ -9,6 +10,8 @@ from torch import nn
 _HEADS = {"lm_head", "embed_out", "pooler"}
 _TOP_LEVEL_HEADS = {"head", "cls", "classifier", "pre_classifier", "score", "qa_outputs"}
 _ROUTERS = {"router", "shared_expert_gate"}
+# What `torch.compile`, DistributedDataParallel and peft put before a model's own names.
+_WRAPPERS = re.compile(r"(_orig_mod\.|module\.|base_model\.(model\.)?)*")
 
 
 def role(model: nn.Module, path: str) -> Literal["head", "router"] | None:
@@ -19,9 +22,7 @@ def role(model: nn.Module, path: str) -> Literal["head", "router"] | None:
     # A gated MLP can have a `gate` too, but no experts beside it.
     if "gate" in words and hasattr(model.get_submodule(".".join(words[: words.index("gate")])), "experts"):
         return "router"
-    if _HEADS.intersection(words) or words[0] in _TOP_LEVEL_HEADS or _scores_tokens(model, path):
-        return "head"
-    return None
+    return "head" if _is_named_as_head(path) or _scores_tokens(model, path) else None
 
 
 def role_by_name(path: str) -> Literal["head", "router"] | None:
@@ -29,7 +30,12 @@ def role_by_name(path: str) -> Literal["head", "router"] | None:
     words = path.split(".")
     if _ROUTERS.intersection(words) or "gate" in words:
         return "router"
-    return "head" if _HEADS.intersection(words) or words[0] in _TOP_LEVEL_HEADS else None
+    return "head" if _is_named_as_head(path) else None
+
+
+def _is_named_as_head(path: str) -> bool:
+    words = _WRAPPERS.sub("", path, count=1).split(".")
+    return words[0] in _TOP_LEVEL_HEADS or not _HEADS.isdisjoint(words)
 
 
 def _scores_tokens(model: nn.Module, path: str) -> bool:

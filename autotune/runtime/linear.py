@@ -52,10 +52,12 @@ def linear(
     bias: Tensor | None = None,
     high_precision: Tensor | None = None,
 ) -> Tensor:
-    """`y[..., N]` from a 16-bit `x[..., K]`. The gradient reaches `x`, as if nothing had been rounded."""
+    """`y[..., N]` from a 16-bit `x[..., K]`. Gradients are as if nothing had been rounded."""
     if not isinstance(x, Tensor):
         raise not_a_tensor("x", x)
-    as_op = torch.compiler.is_compiling() or (x.requires_grad and torch.is_grad_enabled())
+    as_op = torch.compiler.is_compiling() or (
+        torch.is_grad_enabled() and any(map(needs_gradient, (x, bias, high_precision)))
+    )
     run: Callable[..., Tensor] = linear_op if as_op else _linear
     return run(x, handle, weight, weight_scale, input_scale, bias, high_precision)
 
@@ -136,6 +138,15 @@ def warm_up(
 
 
 # Steps that `autotune.Linear` shares. It checks its tensors when they change, and not on every call.
+
+
+def gradients(
+    grad: Tensor, x: Tensor | None, weight: Tensor, for_bias: bool
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Those of the input, of the weight if `x` is given, and of the bias."""
+    rows = grad.reshape(-1, grad.shape[-1])
+    of_weight = None if x is None else rows.T @ x.reshape(-1, x.shape[-1])
+    return grad @ weight, of_weight, rows.sum(0) if for_bias else None
 
 
 def run_on(device: torch.device, run: Callable[..., Tensor], *operands: Any) -> Tensor:
@@ -390,14 +401,16 @@ dequantize_weight_op.register_fake(
 def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, _, weight, weight_scale, _, _, high_precision = inputs
     ctx.k = x.shape[-1]
-    ctx.save_for_backward(weight, weight_scale, high_precision)
+    trains_weight = high_precision is not None and high_precision.requires_grad
+    ctx.save_for_backward(x if trains_weight else None, weight, weight_scale, high_precision)
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    weight, weight_scale, high_precision = ctx.saved_tensors
+    x, weight, weight_scale, high_precision = ctx.saved_tensors
     if high_precision is None:
         high_precision = dequantize_weight_op(weight, weight_scale, ctx.k, grad.dtype)
-    return grad @ high_precision, None, None, None, None, None, None
+    of_x, of_weight, of_bias = gradients(grad, x, high_precision, ctx.needs_input_grad[5])
+    return of_x, None, None, None, None, of_bias, of_weight
 
 
 linear_op = custom_op("linear")(_linear)

@@ -294,3 +294,47 @@ def test_it_exports_and_loads(kind, tmp_path):
     program = torch.export.export(layer, (rows(4, 200),), dynamic_shapes=({0: torch.export.Dim("m")},))
     torch.export.save(program, tmp_path / "layer.pt2")
     assert same_outputs(torch.export.load(tmp_path / "layer.pt2").module(), layer)
+
+
+@pytest.mark.parametrize("drop_in", [False, True])
+@pytest.mark.parametrize("m", [1, 8])
+def test_an_unfrozen_weight_and_bias_get_their_gradients(kind, drop_in, m):
+    (plain, layer), x = pair(drop_in), rows(m, 200)[None]
+    for each in (plain, layer):
+        each.requires_grad_()(x).square().sum().backward()
+    assert error(layer.bias.grad, plain.bias.grad) < 0.06
+    assert layer.weight is None or error(layer.weight.grad, plain.weight.grad) < 0.06
+
+
+@pytest.mark.parametrize("drop_in", [False, True])
+def test_an_unfrozen_bias_gets_its_gradient_when_compiled(kind, drop_in):
+    layer = pair(drop_in)[1]
+    layer.bias.requires_grad_()
+    torch.compile(layer, backend="aot_eager", fullgraph=True)(rows(32, 200)).sum().backward()
+    assert layer.bias.grad.eq(32).all()
+
+
+@pytest.mark.parametrize("drop_in", [False, True])
+def test_a_weight_given_to_functional_call_is_used_or_refused(kind, drop_in):
+    layer, other, x = pair(drop_in)[1], stack(SHAPE)[0], rows(32, 200)
+    if kind == "fp8" and not drop_in:
+        with pytest.raises(AutotuneError, match="drop_in=True"):
+            torch.func.functional_call(layer, other.state_dict(), x)
+    else:
+        assert error(torch.func.functional_call(layer, other.state_dict(), x), other(x)) < 0.06
+    assert error(torch.func.functional_call(layer, dict(layer.named_parameters()), x), layer(x)) == 0
+
+
+@pytest.mark.parametrize("drop_in", [False, True])
+def test_a_parametrization_is_applied_or_refused(kind, drop_in):
+    plain, layer = pair(drop_in)
+    nn.utils.parametrize.register_parametrization(plain, "weight", nn.ReLU())
+    if kind == "fp8" and not drop_in:
+        with pytest.raises(AutotuneError, match="drop_in=True"):
+            nn.utils.parametrize.register_parametrization(layer, "weight", nn.ReLU())
+        return
+    with pytest.warns(autotune.AutotuneWarning, match="becomes a plain nn.Linear"):
+        nn.utils.parametrize.register_parametrization(layer, "weight", nn.ReLU())
+    assert agree(layer, plain) and layer.state_dict().keys() == plain.state_dict().keys()
+    nn.utils.parametrize.remove_parametrizations(layer, "weight")
+    assert agree(layer, plain)

@@ -125,3 +125,34 @@ def test_a_fused_model_runs_under_torch_compile(gpu):
     model = causal_lm(num_hidden_layers=1)
     autotune.convert(model)
     assert error(logits(torch.compile(model, backend="eager")), logits(model)) < 0.05
+
+
+CHANGES = {
+    "hooked": lambda mlp: mlp.act_fn.register_forward_hook(lambda module, inputs, y: -y),
+    "replaced": lambda mlp: setattr(mlp, "act_fn", nn.Tanh()),
+    "patched": lambda mlp: setattr(mlp.act_fn, "forward", torch.cos),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("clone", [lambda mlp: mlp, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_an_activation_that_is_changed_later_is_called(gpu, change, clone):
+    gpu.tune(DOWN)
+    mlp, x = causal_lm(num_hidden_layers=1).model.layers[0].mlp.requires_grad_(False), rows(8)
+    plain = copy.deepcopy(mlp)
+    autotune.convert(mlp)
+    mlp = clone(mlp)
+    before = mlp(x)
+    assert fused(gpu, lambda: mlp(x))
+    for each in (mlp, plain):
+        CHANGES[change](each)
+    assert error(mlp(x), plain(x)) < 0.06 < 0.3 < error(before, plain(x))
+    assert error(torch.compile(mlp, backend="eager", fullgraph=True)(x), plain(x)) < 0.06
+
+
+def test_the_down_projections_bias_can_be_trained_alone(gpu):
+    gpu.tune(DOWN)
+    autotune.convert(mlp := Mlp())
+    mlp.w2.bias.requires_grad_()
+    mlp(rows(8)).sum().backward()
+    assert mlp.w2.bias.grad.eq(8).all()

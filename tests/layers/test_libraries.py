@@ -6,12 +6,14 @@ import accelerate
 import diffusers
 import peft
 import pytest
+import safetensors.torch
 import torch
 import transformers
 
 import autotune
 from autotune import Linear
 from layers.formats import FORMATS, quantized, write
+from layers.moe import SHAPE, moe
 from layers.tiny import BF16, IDS, LLAMA_SHAPES, causal_lm, converted, error, logits, reasons, rows, weights
 
 TIMES = {"fp8": {}, "both": {"one": 50.0}, "bf16": {"one": 50.0, "few": 50.0, "many": 50.0}}
@@ -205,3 +207,52 @@ def test_a_saved_sentence_transformer_loads_in_its_library(gpu, convert, save, t
     assert (
         error(*(each.encode("a matrix product", convert_to_tensor=True) for each in (loaded, model))) < 0.05
     )
+
+
+@pytest.mark.parametrize("module", ["down_proj", "mlp"])
+def test_modules_to_save_are_trained_saved_and_loaded(kind, convert, tmp_path, module):
+    model = causal_lm(num_hidden_layers=1)
+    plain = copy.deepcopy(model)
+    convert(model)
+    again = copy.deepcopy(model)
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"], modules_to_save=[module]))
+    before = logits(model)
+    model(IDS, labels=IDS).loss.backward()
+    torch.optim.Adam([p for name, p in model.named_parameters() if "modules_to_save" in name], 0.03).step()
+    model.save_pretrained(tmp_path)
+    for base in (plain, again):
+        assert error(logits(peft.PeftModel.from_pretrained(base, tmp_path)), logits(model)) < 0.1
+    assert error(before, logits(model)) > 0.25
+
+
+@pytest.mark.parametrize("build", [causal_lm, moe])
+def test_accelerate_saves_a_model_that_plain_layers_load(gpu, kind, convert, tmp_path, build):
+    gpu.tune_experts(SHAPE)
+    want = copy.deepcopy((model := build()).state_dict())
+    convert(model)
+    accelerate.Accelerator(cpu=True).save_model(model, tmp_path)
+    saved = safetensors.torch.load_file(tmp_path / "model.safetensors")
+    assert saved.keys() == want.keys() and all(error(saved[key], want[key]) < 0.04 for key in want)
+
+
+@pytest.mark.parametrize("build", [causal_lm, moe])
+def test_accelerate_saves_and_restores_its_state(gpu, kind, convert, tmp_path, build):
+    gpu.tune_experts(SHAPE)
+    models = build(), build()
+    for model, step in zip(models, ("save_state", "load_state"), strict=True):
+        convert(model)
+        accelerator = accelerate.Accelerator(cpu=True)
+        accelerator.prepare(model)
+        getattr(accelerator, step)(tmp_path)
+    assert error(*map(logits, models)) < 0.02
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [torch.compile, lambda model: peft.get_peft_model(model, peft.LoraConfig(target_modules=["query"]))],
+)
+def test_a_wrapped_classifier_keeps_its_head(wrap):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
+    model = transformers.RobertaForSequenceClassification(transformers.RobertaConfig(vocab_size=96, **sizes))
+    autotune.convert(wrap(model.to(BF16)))
+    assert converted(model) and not converted(model.classifier)
