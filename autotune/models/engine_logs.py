@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -109,6 +110,16 @@ def _held(layer: ExpertsShape, count: int, width: int) -> ExpertsShape | None:
     """The model's layer on a rank that holds `count` experts of this width, if any rank could."""
     if not (count and width) or layer.width % width or count > layer.experts + _MOST_SHARED:
         return None
-    shared, ep = max(count - layer.experts, 0), max(round(layer.experts / count), 1)
+    shared, ep = max(count - layer.experts, 0), _ranks(layer.experts, count)
     held = replace(layer, experts=count, top_k=layer.top_k + shared, width=width, ep=ep)
     return check_experts(held, held.label)
+
+
+def _ranks(experts: int, count: int) -> int:
+    """The likeliest EP size at which a rank holds `count` experts.
+
+    If they do not divide evenly, or some are redundant, a rank holds one more or one less than its share.
+    """
+    ranks = max(experts / count, 1)
+    power = 1 << round(math.log2(ranks))
+    return power if experts % count and abs(experts / power - count) <= 1 else round(ranks)

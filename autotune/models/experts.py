@@ -22,6 +22,10 @@ from autotune.models.shape import (
 )
 
 SIZES = EXPERTS_FIELDS[:4]
+_ENGINE_ONLY = (
+    "The plug-ins and convert leave this model's routed experts alone, since the router's weight multiplies "
+    "their input. To tune the engine's own kernel for them, use `autotune run --engine`."
+)
 
 ExpertsList = str | Iterable[str | Sequence[int]]
 """The text `ExTOPKxHIDDENxWIDTH,...`, or a list of such texts or of their four numbers."""
@@ -93,6 +97,7 @@ def merge_experts(alternatives: Iterable[Iterable[ExpertsShape]]) -> tuple[Exper
             count=counts[size],
             ms=tuple(sorted({m for shape in found for m in shape.ms})),
             required=any(shape.required for shape in found),
+            engine_only=all(shape.engine_only for shape in found),
         )
         for size, found in alike.items()
     )
@@ -112,6 +117,8 @@ def share_of(layers: Sequence[ExpertsLayer], tp: int = 1, ep: int = 1, name: str
         else:
             shapes += [replace(shape, name=name) for shape in held]
     notes = tuple(left_out(reason, some=bool(shapes)) for reason in dict.fromkeys(reasons))
+    if any(shape.engine_only for shape in shapes):
+        notes += (_ENGINE_ONLY,)
     return Share(merge_experts([shapes]), sum(layer.weights for layer in layers) // (splits * ep), notes)
 
 

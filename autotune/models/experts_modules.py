@@ -15,6 +15,7 @@ from autotune.models.shape import ExpertsShape
 from autotune_kernels.experts_problem import ExpertsProblem
 
 _TOP_K = ("top_k", "num_experts_per_tok", "moe_top_k", "moe_topk", "top_k_experts")
+_WEIGHT_ON_INPUT = ("Llama4TextExperts",)
 
 _called: WeakKeyDictionary[nn.Module, ExpertsShape | str] = WeakKeyDictionary()
 
@@ -84,7 +85,7 @@ def _shape(experts: nn.Module, top_k: int | None) -> ExpertsShape | str:
     if top_k is None:
         return "the model does not say how many a token uses"
     count, hidden, width = sizes
-    return ExpertsShape(count, top_k, hidden, width)
+    return ExpertsShape(count, top_k, hidden, width, engine_only=type(experts).__name__ in _WEIGHT_ON_INPUT)
 
 
 def _sizes(experts: nn.Module) -> tuple[int, int, int] | None:

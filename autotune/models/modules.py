@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 from torch import nn
@@ -96,5 +97,8 @@ def _with_heads(model: nn.Module, layer: Layer) -> Layer:
 
 
 def _first(holder: object, names: tuple[str, ...]) -> int | None:
-    values = (getattr(holder, name, None) for name in names)
-    return next((value for value in values if isinstance(value, int)), None)
+    for name in names:
+        with suppress(RuntimeError):  # a config refuses to give one value where its layers differ
+            if isinstance(value := getattr(holder, name, None), int):
+                return value
+    return None

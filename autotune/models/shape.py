@@ -57,6 +57,7 @@ class ExpertsShape:
     count: int = 1
     ms: tuple[int, ...] = ()
     required: bool = False  # the user named these sizes, so it is an error if they cannot be tuned
+    engine_only: bool = False  # in this model, only the engines' own kernels run them
 
     @property
     def sizes(self) -> tuple[int, int, int, int, int]:

@@ -56,6 +56,8 @@ class Pair(NamedTuple):
     def result(self, threshold_percent: float) -> Result:
         if self.a is None or self.b is None:
             return "lost" if self.a else "gained"
+        if self.a.beats_baseline and self.b.best is None:  # B's method is unknown, but no kernel works there
+            return "lost"
         if (change := self.change_percent) is None:
             return "not_compared"
         return "same" if abs(change) <= threshold_percent else "slower" if change > 0 else "faster"

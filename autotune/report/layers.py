@@ -45,12 +45,12 @@ class ModelLayer(NamedTuple):
 
 
 def model_layers(workload: Workload, setting: Setting) -> list[ModelLayer]:
-    """Without the experts that cannot be tuned in this setting."""
+    """Without the experts that our kernels cannot serve in this setting."""
     layers = [ModelLayer(s.name, setting.key(s.n, s.k), s.count, s.ms) for s in workload.shapes]
     return layers + [
         ModelLayer(s.name or "experts", key_of(s.problem(setting.recipe)), s.count, s.ms)
         for s in workload.experts
-        if not s.why_not(setting.recipe)
+        if not (s.engine_only or s.why_not(setting.recipe))
     ]
 
 

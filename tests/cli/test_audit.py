@@ -145,3 +145,11 @@ sys.exit(" ".join({"torch", "triton", "optuna", "sqlalchemy"} & set(sys.modules)
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize(("tp", "width", "side"), [(2, 384, 128), (4, 192, 64), (8, 96, 32)])
+def test_experts_whose_blocks_are_cut_need_a_table_for_smaller_blocks(cli, tp, width, side):
+    name = "E=128,N={},device_name=NVIDIA_H200,dtype=fp8_w8a8,block_shape=[{side},{side}].json"
+    write(Path("t", name.format(7, side=128)))
+    found = missing(cli, f"--engine vllm --model qwen3-30b-a3b --tp {tp}", 1)
+    assert found == {name.format(width, side=side): "fault"}

@@ -75,7 +75,6 @@ def test_buckets_that_are_split_differently(diff):
     ("change", "reason"),
     [
         ({"best": replace(pick(99.0), kernel_hash="0f3a")}, "same method"),
-        ({"best": None, "beats_baseline": False}, "same method"),
         ({"provenance": REPLAYED}, "replayed"),
     ],
 )
@@ -83,6 +82,14 @@ def test_times_that_cannot_be_compared_are_counted_and_fail_nothing(diff, change
     found, text = diff([winner()], [winner(99.0, **change)])
     assert found == [(9, 16, "not_compared")]
     assert reason in text and "no times could be compared" in text
+
+
+def test_a_range_whose_kernels_have_all_stopped_working_is_lost(diff):
+    broken = winner(best=None, beats_baseline=False)
+    assert diff([winner()], [broken], 1)[0] == [(9, 16, "lost")]
+    for a, b in ((winner(beats_baseline=False), broken), (broken, winner())):
+        found, text = diff([a], [b])
+        assert found == [(9, 16, "not_compared")] and "same method" in text
 
 
 def test_a_replayed_winner_behind_a_measured_one_is_no_difference(diff):

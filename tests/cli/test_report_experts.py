@@ -200,3 +200,11 @@ def test_impossible_values_in_a_table_are_flagged_and_stop_no_command(cli, monke
     assert "too large to be real" in cli("report --db t.json --json --out r.html").stderr
     monkeypatch.setenv("AUTOTUNE_TABLE", "t.json")
     assert "no kernel takes" in cli("doctor", exit_code=1).stdout
+
+
+def test_experts_that_only_the_engine_can_run_are_no_part_of_the_verdict(cli):
+    Path("config.json").write_text(json.dumps({"model_type": "llama4_text", "num_hidden_layers": 4}))
+    [experts] = workload("config.json").experts
+    store(*linear("config.json"), *routed(experts.problem("rowwise")))
+    text = " ".join(cli("report --model config.json --layout fused").output.split())
+    assert "Experts left out" in text and "--engine" in text and "routed experts together" not in text

@@ -332,3 +332,8 @@ def test_a_hub_failure_names_its_cause(monkeypatch, error, cause):
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     with pytest.raises(InputError, match=cause):
         workload("owner/model")
+
+
+def test_a_model_whose_layers_have_configs_of_their_own(save):
+    shapes = workload(save({"model_type": "dots3_note_text"}), layout="unfused").shapes
+    assert {(16384, 1024), (5120, 8192)} <= {shape.sizes for shape in shapes}

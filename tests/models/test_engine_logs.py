@@ -1,5 +1,7 @@
 """Routed experts from an engine's log."""
 
+import json
+
 import pytest
 
 from autotune import InputError
@@ -29,6 +31,7 @@ def sglang(model, experts=128, width=768, end=",dtype=fp8_w8a8,block_shape=[128,
     [
         (vllm("qwen3-30b-a3b") * 2, "blockwise", ["128x8x2048x768"]),
         (vllm("qwen3-235b", 16, 1536), "blockwise", ["16x8x4096x1536, EP 8"]),
+        (vllm("deepseek-v3", 9, 2048), "blockwise", ["9x8x7168x2048, EP 32"]),  # with 32 redundant experts
         (vllm("mixtral-8x7b", 8, 7168, ",dtype=fp8_w8a8"), "rowwise", ["8x2x4096x7168"]),
         (vllm("qwen3-30b-a3b") + vllm("qwen3-235b"), "blockwise", ["128x8x2048x768", "128x8x4096x768"]),
         (sglang("deepseek-v3", 257, 256), "blockwise", ["257x9x7168x256"]),
@@ -64,3 +67,11 @@ def test_the_model_gives_what_a_tables_name_lacks(log, recipe, labels):
 def test_experts_that_cannot_be_told_are_not_guessed(log, cause):
     with pytest.raises(InputError, match=cause):
         parse_file(log, "server.log")
+
+
+@pytest.mark.parametrize(("experts", "held", "ep"), [(60, 8, 8), (60, 7, 8), (60, 10, 6), (160, 3, 64)])
+def test_the_ep_size_is_one_that_gives_a_rank_that_many_experts(tmp_path, experts, held, ep):
+    config = {"model_type": "qwen3_moe", "num_hidden_layers": 1, "num_experts": experts}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    [shape] = parse_file(vllm(tmp_path, held), "server.log").experts
+    assert (shape.experts, shape.ep) == (held, ep)

@@ -83,7 +83,8 @@ def test_a_config_gives_its_experts(from_config, config, expected):
     work = from_config(config)
     assert counts(work) == expected
     assert work.expert_weights == sum(shape.weights * shape.count for shape in work.experts)
-    assert not any("experts" in note for note in work.notes)
+    notes = [note for note in work.notes if "experts" in note]
+    assert len(notes) == (config["model_type"] == "llama4_text") and all("--engine" in note for note in notes)
 
 
 @pytest.mark.parametrize(

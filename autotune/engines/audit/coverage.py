@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
@@ -14,6 +15,7 @@ from autotune_kernels.device import SHORT_NAMES
 _WIDEST_RATIO = 4
 _SMALLEST_M = 16  # up to here, every M fills one tile of the smallest useful height
 _LARGEST_M = 4096  # the engines' own tuners stop here: the best tile has settled
+_FINEST_BLOCK = 32
 
 Layers = Mapping[tuple[int, int], str]
 """The name of each layer, by the sizes in the name of its table."""
@@ -56,7 +58,7 @@ def missing_tables(
     files = set(map(str, present))
     for format, gpu, block in kinds:
         for sizes, layer in layers.items():
-            name = TableName(format, sizes, gpu, block)
+            name = _as_read(TableName(format, sizes, gpu, block))
             if not files.isdisjoint(map(str, _alternatives(name))):
                 continue
             if format.takes_whole_row:
@@ -64,6 +66,13 @@ def missing_tables(
             else:
                 # Channelwise tables are only made for the shapes on which Triton beats CUTLASS.
                 yield name, warning("missing", f"there is no such table, so {layer} runs on CUTLASS")
+
+
+def _as_read(name: TableName) -> TableName:
+    """Where tensor parallelism cuts the experts' blocks, vLLM spreads their scales over smaller ones."""
+    format, side = name.format, math.gcd(*name.block, name.sizes[1])
+    refines = format.moe and (format.engine, format.recipe) == ("vllm", "blockwise")
+    return replace(name, block=(side, side)) if refines and _FINEST_BLOCK <= side < min(name.block) else name
 
 
 def _alternatives(name: TableName) -> Iterator[TableName]:
