@@ -58,17 +58,15 @@ class GatedForward:
         self._mlp: Callable[[], Any] | None = None if mlp is None else weakref.ref(mlp)
         self._children: dict[str, Any] = state["_children"]
         self._parts: Parts = state["_parts"]
-        self._others: dict[str, nn.Module] = state.get("_others", self._other_children())
-
-    def _other_children(self) -> dict[str, nn.Module]:
-        return {name: child for name, child in self._children.items() if name not in self._parts}
+        others = {name: child for name, child in self._children.items() if name not in self._parts}
+        self._others: dict[str, nn.Module] = state.get("_others", others)
 
     def _activation_changed(self) -> bool:
         """Whether it was replaced or hooked. The fused kernels would not call it."""
         for name, other in self._others.items():
             if self._children.get(name) is not other or is_hooked(other):
                 return True
-        return len(self._children) != len(self._others) + 3 - (self._parts.up is None)
+        return len(self._children) != len(self._others) + (2 if self._parts.up is None else 3)
 
     @property
     def down(self) -> Any:

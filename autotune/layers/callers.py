@@ -36,11 +36,8 @@ def is_saving_checkpoint() -> bool:
 def is_for_safetensors() -> bool:
     """Likewise, whether it is for safetensors, which takes no tensor subclass."""
     frame = _state_reader(_caller_of_caller())
-    saves_state = frame is not None and (_package(frame), frame.f_code.co_name) == (
-        "accelerate",
-        "save_state",
-    )
-    return saves_state or _package(frame) == "safetensors"
+    saves_state = frame is not None and frame.f_code.co_name == "save_state"
+    return _package(frame) == "safetensors" or (saves_state and _package(frame) == "accelerate")
 
 
 def state_given_to_saver() -> dict[str, Any] | None:
