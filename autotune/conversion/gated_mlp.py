@@ -138,7 +138,7 @@ def _run_as_one(x: Tensor, gate: Linear, up: Linear | None, down: Linear) -> Ten
         if any(needs_gradient(value) for value in (*first, *(second or ()), *last)):
             return None
         return gated_mlp.gated_mlp(x, first, second, last)
-    if needs_gradient(down._parameters["bias"]):
+    if down._trains_bias():
         return None
     if not is_dense(x) or type(m := x.numel() // gate.in_features) is not int or not m:
         return None
@@ -149,7 +149,7 @@ def _run_as_one(x: Tensor, gate: Linear, up: Linear | None, down: Linear) -> Ten
 
 def _may_fuse_call(down: Linear, gate: Tensor, up: Tensor) -> bool:
     # A hook or a wrapper that was added to the layer after `convert` expects to be given a tensor.
-    if is_hooked(down) or gate.requires_grad or up.requires_grad or needs_gradient(down._parameters["bias"]):
+    if is_hooked(down) or gate.requires_grad or up.requires_grad or down._trains_bias():
         return False
     shape = gate.shape
     alike = gate.dtype is up.dtype is down._dtype and gate.device == up.device == down._device

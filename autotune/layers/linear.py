@@ -185,6 +185,9 @@ class Linear(WeightCopies):
         fp8 = self.weight_fp8, self.weight_scale, self.input_scale
         return self._dispatch.handle, *fp8, self.bias, self._high_precision_copy()
 
+    def _trains_bias(self) -> bool:
+        return needs_gradient(self._parameters["bias"])
+
     def _run_fp8(self, runner: Runner, x: Tensor) -> Tensor:
         if is_current(self._device):  # `run_on` does this too, but one more call shows in the host's time
             return runner(x, self._fp8_weight(), self._parameters["bias"])
