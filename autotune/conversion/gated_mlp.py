@@ -46,25 +46,24 @@ class GatedForward:
     model on the GPU until the garbage collector ran.
     """
 
+    _mlp: Callable[[], Any] | None = None  # an earlier release's pickle has none, and watches no activation
+
     def __init__(self, mlp: nn.Module, parts: Parts) -> None:
-        self.__setstate__({"_mlp": mlp, "_children": children_of(mlp), "_parts": parts})
+        self._mlp, self._parts = weakref.ref(mlp), parts
+        self._children: dict[str, Any] = children_of(mlp)
+        self._others = {name: child for name, child in self._children.items() if name not in parts}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_mlp": self._mlp and self._mlp()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """An earlier release's state has no MLP, and so no activation to watch."""
         mlp = state.get("_mlp")
-        self._mlp: Callable[[], Any] | None = None if mlp is None else weakref.ref(mlp)
-        self._children: dict[str, Any] = state["_children"]
-        self._parts: Parts = state["_parts"]
-        others = {name: child for name, child in self._children.items() if name not in self._parts}
-        self._others: dict[str, nn.Module] = state.get("_others", others)
+        vars(self).update(state, _mlp=None if mlp is None else weakref.ref(mlp))
 
     def _activation_changed(self) -> bool:
         """Whether it was replaced or hooked. The fused kernels would not call it."""
         for name, other in self._others.items():
-            if self._children.get(name) is not other or is_hooked(other):
+            if is_hooked(other) or self._children.get(name) is not other:
                 return True
         return len(self._children) != len(self._others) + (2 if self._parts.up is None else 3)
 
@@ -89,7 +88,7 @@ class GatedForward:
         return None if has_global_hooks() else (gate, up, down)
 
     def __call__(self, *args: Tensor, **keywords: Tensor) -> Any:
-        if self._activation_changed() and self._mlp is not None:
+        if self._mlp is not None and self._activation_changed():
             return type(mlp := self._mlp()).forward(mlp, *args, **keywords)
         (x,) = (*args, *keywords.values())
         if (layers := self._fusable_layers()) and (y := _run_as_one(x, *layers)) is not None:

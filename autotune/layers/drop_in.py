@@ -107,7 +107,7 @@ class DropInLinear(Linear):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if self._has_fp8_copy() and is_for_safetensors():
+        if isinstance(destination[prefix + "weight"], Fp8Tensor) and is_for_safetensors():
             destination[prefix + "weight"] = self._high_precision_weight().cpu()
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
@@ -123,11 +123,10 @@ class DropInLinear(Linear):
 class _FormWatch:
     """Notices that a weight has another type, device or set of copies. It keeps no tensor alive."""
 
-    __slots__ = ("_form", "transposed")
+    transposed: Tensor | None = None
 
     def __init__(self, weight: Tensor | None) -> None:
         self._form = getattr(weight, "form", None)
-        self.transposed: Tensor | None = None
 
     def differs(self, weight: Tensor | None) -> bool:
         return bool(getattr(weight, "form", None) != self._form)

@@ -144,6 +144,8 @@ def gradients(
     grad: Tensor, x: Tensor | None, weight: Tensor, for_bias: bool
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """Those of the input, of the weight if `x` is given, and of the bias."""
+    if x is None and not for_bias:
+        return grad @ weight, None, None
     rows = grad.reshape(-1, grad.shape[-1])
     of_weight = None if x is None else rows.T @ x.reshape(-1, x.shape[-1])
     return grad @ weight, of_weight, rows.sum(0) if for_bias else None
