@@ -78,14 +78,13 @@ class GatedForward:
 
     def _fusable_layers(self) -> tuple[Linear, Linear | None, Linear] | None:
         """The gate, up and down, if a fused kernel may stand in for their `forward`."""
-        gate, down = self._children[self._parts.gate], self.down
-        up = None if self._parts.up is None else self._children[self._parts.up]
-        if not (_may_fuse(down) and down._dispatch.ends_fused_mlp):
-            return None
-        for layer in (gate, down) if up is None else (gate, up, down):
+        children, parts = self._children, self._parts
+        gate, down = children[parts.gate], children[parts.down]
+        up = None if parts.up is None else children[parts.up]
+        for layer in (down, gate) if up is None else (down, gate, up):
             if not _may_fuse(layer) or is_hooked(layer) or not layer._has_fp8_copy():
                 return None
-        return None if has_global_hooks() else (gate, up, down)
+        return (gate, up, down) if down._dispatch.ends_fused_mlp and not has_global_hooks() else None
 
     def __call__(self, *args: Tensor, **keywords: Tensor) -> Any:
         if self._mlp is not None and self._activation_changed():
@@ -121,15 +120,17 @@ def _dispatch_of(gate: Linear, up: Linear | None, down: Linear) -> gated_mlp.Gat
 def _operands(
     gate: Linear, up: Linear | None, down: Linear
 ) -> tuple[Weight, Weight | None, Weight, Tensor | None]:
-    return gate._fp8_weight(), None if up is None else up._fp8_weight(), down._fp8_weight(), down.bias
+    return gate._fp8_weight(), None if up is None else up._fp8_weight(), down._fp8_weight(), down._bias()
 
 
 def _run_as_one(x: Tensor, gate: Linear, up: Linear | None, down: Linear) -> Tensor | None:
     """None if the layers must run separately: for unusual input, or at an M where no fused kernel has won."""
     if not isinstance(x, Tensor) or x.requires_grad or x.is_nested or x.layout is not torch.strided:
         return None
-    fits = x.dtype is gate._dtype and x.device == gate._device and x.shape[-1:] == (gate.in_features,)
-    if not fits or gate._autocast_dtype() is not gate._dtype:
+    k, dtype, device, device_type = gate._expected
+    if x.dtype is not dtype or x.device != device or not (shape := x.shape) or shape[-1] != k:
+        return None
+    if torch.is_autocast_enabled(device_type) and gate._autocast_dtype() is not dtype:
         return None
     if torch.compiler.is_compiling():
         first, last = (gated_mlp.Layer(*layer._runtime_arguments()) for layer in (gate, down))
@@ -137,9 +138,9 @@ def _run_as_one(x: Tensor, gate: Linear, up: Linear | None, down: Linear) -> Ten
         if any(needs_gradient(value) for value in (*first, *(second or ()), *last)):
             return None
         return gated_mlp.gated_mlp(x, first, second, last)
-    if down._trains_bias():
+    if torch.is_grad_enabled() and down._trains_bias():
         return None
-    if not is_dense(x) or type(m := x.numel() // gate.in_features) is not int or not m:
+    if not is_dense(x) or type(m := x.numel() // k) is not int or not m:
         return None
     for layer in (gate, down) if up is None else (gate, up, down):
         layer._follow_weight()

@@ -185,6 +185,10 @@ class Linear(WeightCopies):
         fp8 = self.weight_fp8, self.weight_scale, self.input_scale
         return self._dispatch.handle, *fp8, self.bias, self._high_precision_copy()
 
+    def _bias(self) -> Tensor | None:
+        """`self.bias` goes through `nn.Module.__getattr__`, which shows in the host's time."""
+        return self._parameters["bias"]
+
     def _trains_bias(self) -> bool:
         return needs_gradient(self._parameters["bias"])
 

@@ -28,6 +28,7 @@ from autotune.runtime.runner import FAILED, Runner, runner_for
 from autotune_kernels.config import Config, Params
 from autotune_kernels.device import Device
 from autotune_kernels.families.gated import GATED
+from autotune_kernels.internals import is_capturing
 from autotune_kernels.legality import why_illegal
 from autotune_kernels.operations.dense import default_fp8
 from autotune_kernels.operations.gated_mlp import GatedMlp
@@ -151,10 +152,17 @@ def _illegal(tables: Iterable[Table], problem: AnyProblem, gpu: Device | None) -
 class RunnerTable:
     """The runners for a CUDA graph capture and for an eager call, at each M. None means 16 bits."""
 
-    def __init__(self, tables: Sequence[Table], runner: Callable[[Range], Runner | None]) -> None:
+    def __init__(
+        self, tables: Sequence[Table], runner: Callable[[Range], Runner | None], index: int | None
+    ) -> None:
+        """`index` is that of the CUDA device."""
+        self._index = index
         ranges = spans(span.m_max for table in tables for span in table if span.m_max)
         self.edges = [m_max for _, m_max in ranges if m_max]
-        self._spans, self._runner = [(_at(tables[0], m), _at(tables[-1], m)) for m, _ in ranges], runner
+        self._spans, self._runner = (
+            [(range_at(tables[0], m), range_at(tables[-1], m)) for m, _ in ranges],
+            runner,
+        )
         self._choose()
 
     def _choose(self) -> None:
@@ -172,7 +180,7 @@ class RunnerTable:
         if len(FAILED) != self._failures:  # `at` does this too, but one more call shows in the host's time
             self._choose()
         graphed, eager = self.pairs[bisect_left(self.edges, m)]
-        return (graphed, None) if graphed is eager else for_this_call(graphed, eager, quantized)
+        return (graphed, None) if graphed is eager else for_this_call(graphed, eager, quantized, self._index)
 
 
 class _Launches(Protocol):
@@ -182,9 +190,11 @@ class _Launches(Protocol):
 R = TypeVar("R", bound=_Launches)
 
 
-def for_this_call(graphed: R | None, eager: R | None, quantized: bool) -> tuple[R | None, R | None]:
+def for_this_call(
+    graphed: R | None, eager: R | None, quantized: bool, index: int | None
+) -> tuple[R | None, R | None]:
     """The runner for this call, and one to run first if a later capture would have to compile it."""
-    if graphed is eager or torch.cuda.is_current_stream_capturing():
+    if graphed is eager or is_capturing(index):
         return graphed, None
     return eager, None if graphed is None or graphed.is_ready(quantized) else graphed
 
@@ -195,12 +205,12 @@ def for_quantized_input(pinned: Handle) -> tuple[Table, ...]:
         return pinned.tables
     both, ranges = (pinned.quantized, pinned.tables[0]), []
     for m_min, m_max in spans(span.m_max for table in both for span in table if span.m_max):
-        configs = (config for table in both for config in _at(table, m_min).configs)
+        configs = (config for table in both for config in range_at(table, m_min).configs)
         ranges.append(Range(m_max, tuple(dict.fromkeys(configs))))
     return (tuple(ranges),) if pinned.mode == "graph" else (tuple(ranges), pinned.tables[-1])
 
 
-def _at(table: Table, m: int) -> Range:
+def range_at(table: Table, m: int) -> Range:
     return next(span for span in table if span.m_max is None or m <= span.m_max)
 
 
@@ -223,12 +233,14 @@ class Dispatch:
         self.problem, self.invariant = replace(handle.problem, bias=bias), handle.invariant
         self.dtype: torch.dtype = getattr(torch, handle.problem.dtype)
         self.device, self.gpu = device, pinned.gpu
-        self.fp8 = RunnerTable(for_quantized_input(pinned), lambda span: self._runner(span.configs))
+        self.fp8 = RunnerTable(
+            for_quantized_input(pinned), lambda span: self._runner(span.configs), device.index
+        )
         """For input that is already quantized: FP8 even where it lost to BF16 with the quantizer's time."""
         self.fused = pinned.fused
         self.ends_fused_mlp = bool(self.fused)
         self._fallback = fallback
-        self.best = RunnerTable(pinned.tables, self._best_runner)
+        self.best = RunnerTable(pinned.tables, self._best_runner, device.index)
         self.uses_fp8 = any(map(any, self.best.pairs))
         self.uses_bf16 = not all(map(all, self.best.pairs))
         self._fallback = fallback and (keeps_weight or self.uses_bf16)
@@ -236,7 +248,7 @@ class Dispatch:
     def select_after_silu(self, m: int) -> tuple[Runner | None, Runner | None]:
         """For `silu(gate) * up`, which is quantized only at an M where the layer would run FP8 anyway."""
         (wins, wins_eagerly), (graphed, eager) = self.best.at(m), self.fp8.at(m)
-        return for_this_call(wins and graphed, wins_eagerly and eager, True)
+        return for_this_call(wins and graphed, wins_eagerly and eager, True, self.device.index)
 
     def _best_runner(self, span: Range) -> Runner | None:
         if self._fallback and all((config, self.problem, self.gpu) in FAILED for config in span.ahead):

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import warnings
 from bisect import bisect_left
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -20,7 +19,7 @@ from torch import Tensor
 from autotune._errors import AutotuneWarning, InputError
 from autotune.runtime import linear as layers
 from autotune.runtime import producers
-from autotune.runtime.dispatch import Dispatch, for_this_call
+from autotune.runtime.dispatch import Dispatch, for_this_call, range_at
 from autotune.runtime.gated_runner import GatedRunner, gated_runner_for
 from autotune.runtime.runner import FAILED, Runner
 from autotune.runtime.torch_ops import custom_op
@@ -56,12 +55,25 @@ class GatedDispatch:
             half = replace(self._gate_up, n=down.problem.k, static=False)
             fits = gate.problem == up.problem == half and gate.handle == up.handle and not down.problem.static
         fits = fits and gate.device == down.device and not (gate.invariant or down.invariant)
-        winners = down.fused if fits else ()
-        self._edges = [span.m_max for span in winners if span.m_max]
-        self._configs = [next((c for c in span.configs if c.kernel in GATED), None) for span in winners] or [
-            None
-        ]
-        self.is_used = any(self._configs)
+        self._winners = down.fused if fits else ()
+        self.is_used = any(config.kernel in GATED for span in self._winners for config in span.configs)
+        edges = (edge for table in (gate.best, gate.fp8, down.best, down.fp8) for edge in table.edges)
+        self._edges = sorted({*edges, *(span.m_max for span in self._winners if span.m_max)})
+        self._index = down.device.index
+        self._choose()
+
+    def _choose(self) -> None:
+        """Done again whenever a kernel fails to compile."""
+        self._failures = len(FAILED)
+        self._pairs = {
+            quantized: [self._runners(edge + 1, quantized) for edge in (0, *self._edges)]
+            for quantized in (False, True)
+        }
+
+    def _pair(self, position: int, quantized: bool) -> tuple[GatedRunner | None, GatedRunner | None]:
+        if len(FAILED) != self._failures:
+            self._choose()
+        return self._pairs[quantized][position]
 
     def run(
         self,
@@ -74,7 +86,8 @@ class GatedDispatch:
     ) -> Tensor | None:
         """None if the layers should run separately."""
         quantized = isinstance(x, Quantized)
-        runner, unready = for_this_call(*self._runners(m, quantized), quantized)
+        graphed, eager = self._pair(bisect_left(self._edges, m), quantized)
+        runner, unready = for_this_call(graphed, eager, quantized, self._index)
         if unready is not None:
             self._try(unready, x, gate, up, down, bias)
         return None if runner is None else self._try(runner, x, gate, up, down, bias)
@@ -86,19 +99,16 @@ class GatedDispatch:
         x: Any = torch.zeros(1, self._gate_up.k, dtype=self._gate.dtype, device=self._gate.device)
         if quantized:
             x = producers.quantize(x, self._gate_up.recipe, gate.input_scale)
-        for runner in self._every_runner(quantized):
-            if not runner.is_ready(quantized):
-                self._try(runner, x, gate, up, down, bias)
-
-    def _every_runner(self, quantized: bool) -> Iterator[GatedRunner]:
-        tables = self._gate.best, self._gate.fp8, self._down.best, self._down.fp8
-        for edge in sorted({0, *self._edges, *(edge for table in tables for edge in table.edges)}):
-            yield from filter(None, self._runners(edge + 1, quantized))
+        for position in range(len(self._edges) + 1):
+            for runner in filter(None, self._pair(position, quantized)):
+                if not runner.is_ready(quantized):
+                    self._try(runner, x, gate, up, down, bias)
 
     def _runners(self, m: int, quantized: bool) -> tuple[GatedRunner | None, GatedRunner | None]:
         """Those for a CUDA graph capture and for an eager call."""
-        config, gpu = self._configs[bisect_left(self._edges, m)], self._down.gpu
-        if config is None or gpu is None or (FAILED and (config, self._gate_up, gpu) in FAILED):
+        configs = range_at(self._winners, m).configs if self._winners else ()
+        config, gpu = next((one for one in configs if one.kernel in GATED), None), self._down.gpu
+        if config is None or gpu is None or (config, self._gate_up, gpu) in FAILED:
             return None, None
         gates, wins = (self._gate.fp8 if quantized else self._gate.best).at(m), self._down.best.at(m)
         downs = self._down.fp8.at(m)

@@ -55,6 +55,17 @@ def raw_stream(index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(index)
 
 
+def is_capturing(index: int | None) -> bool:
+    """Whether a CUDA graph is being captured, for a call on the device that has this index.
+
+    Asking the driver takes a microsecond or two, so it is not asked about the default stream. That one has
+    the handle 0, and cannot be captured.
+    """
+    if index is not None and not torch._C._cuda_getCurrentRawStream(index):
+        return False
+    return torch.cuda.is_current_stream_capturing()
+
+
 def new_empty(device: torch.device) -> Callable[[Any, Any, torch.dtype], Tensor]:
     """An allocator that takes sizes, strides and a dtype. Inductor's takes half the time of `torch.empty`."""
     inductors = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}", None)

@@ -10,6 +10,7 @@ import autotune_kernels.gpu
 from autotune import Linear, ops
 from autotune_kernels.device import Device
 from autotune_kernels.gpu.quantize import VARYING
+from autotune_kernels.internals import is_capturing
 from autotune_kernels.registry import FAMILIES
 from layers.tiny import error, linear, rows
 
@@ -85,3 +86,12 @@ def test_a_gpu_with_no_fp8_runs_bf16_even_without_a_fallback(gpu):
     gpu.device = Device("NVIDIA A100", 80, 108)
     source, x = linear(64, 128), rows(32)
     assert torch.equal(Linear.from_linear(source, fallback=False)(x), source(x)) and not gpu.launched
+
+
+@pytest.mark.parametrize(
+    ("stream", "driver_says", "capturing"), [(0, None, False), (0x7F10, False, False), (0x7F10, True, True)]
+)
+def test_the_driver_is_asked_about_every_stream_but_the_default(monkeypatch, stream, driver_says, capturing):
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", {3: stream}.__getitem__, raising=False)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: driver_says)
+    assert is_capturing(3) is capturing
