@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch.nn import functional
 
+from autotune.runtime.batches import Batches
 from autotune.runtime.producers import quantize_rows
 from autotune.runtime.runner import Runner, runner_for
 from autotune_kernels.config import BF16, Config
@@ -32,13 +33,12 @@ def in_16_bits(copies: Sequence[Weight], k: int) -> list[torch.Tensor]:
 
 
 class DenseHarness:
-    """Holds copies of one random FP8 weight, and the input at the M that was last asked for."""
+    """Holds copies of one random FP8 weight, and an input for each M that is being timed."""
 
     def __init__(self, problem: Problem, device: Device, copies: int) -> None:
         self._problem, self._device = problem, device
         self._weights = random_weights(problem, copies, static_scale(problem))
-        self._x: torch.Tensor | None = None
-        self._expected: dict[tuple[Scaling | None, bool], Expected] = {}
+        self._batches = Batches[tuple[torch.Tensor, dict[tuple[Scaling | None, bool], Expected]]]()
 
     @staticmethod
     def compile(problem: Problem, m: int, config: Config, device: Device) -> None:
@@ -49,10 +49,7 @@ class DenseHarness:
         """The families do not depend on each other, so each one's failures are its own."""
 
     def call(self, config: Config, m: int) -> Callable[[int], torch.Tensor]:
-        if self._x is None or len(self._x) != m:
-            self._expected.clear()
-            self._x = random_rows(m, self._problem.k, 1.0)
-        x = self._x
+        x, _ = self._batches.at(m, lambda: (random_rows(m, self._problem.k, 1.0), {}))
         if config == BF16:
             copies = in_16_bits(self._weights, self._problem.k)
             return lambda i: functional.linear(x, copies[i])
@@ -71,17 +68,15 @@ class DenseHarness:
             weight = weight._replace(input_scale=None)
         else:
             scaling = self._scaling(config)
-        key = scaling, weight.input_scale is None
-        if key not in self._expected:
-            assert self._x is not None
+        (x, expected), key = self._batches.latest, (scaling, weight.input_scale is None)
+        if key not in expected:
             if y.numel() > 1 << 24:
-                self._expected.clear()
-            self._expected[key] = Expected(self._x, weight, self._problem, scaling)
-        return self._expected[key].fault_in(y)
+                expected.clear()
+            expected[key] = Expected(x, weight, self._problem, scaling)
+        return expected[key].fault_in(y)
 
     def release(self) -> None:
-        self._x = None
-        self._expected.clear()
+        self._batches.release_latest()
 
 
 class QuantizedInputHarness(DenseHarness):

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from autotune.runtime.batches import Batches
 from autotune.runtime.experts_runner import Signature, experts_runner_for
 from autotune_kernels.config import BF16, Config
 from autotune_kernels.device import Device
@@ -36,17 +37,13 @@ class _Batch(NamedTuple):
 
 
 class ExpertsData:
-    """Copies of one random layer's weights, and an input and routings for each M that is being timed.
-
-    Under a budget, several values of M take turns, and a reference costs far more than a timing does.
-    """
+    """Copies of one random layer's weights, and an input and routings for each M that is being timed."""
 
     def __init__(self, problem: ExpertsProblem, copies: int, device: str = "cuda") -> None:
         self._problem, self._device = problem, device
         is_large = problem.experts * problem.weights_per_expert > _MOST_COPIED_BYTES
         self.copies = _copied(random_weights(problem, device), 1 if is_large else copies)
-        self._batches: dict[int, _Batch] = {}
-        self._m = self._turn = 0
+        self._batches, self._turn = Batches[_Batch](), 0
 
     def in_16_bits(self) -> list[ExpertWeights]:
         """BF16 gets the values that FP8 holds, so that one reference serves both."""
@@ -54,12 +51,8 @@ class ExpertsData:
 
     def call(self, run: RunExperts, m: int, copies: Sequence[ExpertWeights]) -> Callable[[int], Tensor]:
         """Every function that this returns for one M goes through the same routings, in the same order."""
-        if m not in self._batches:
-            # A search that is taken up again must get the same routings, or its times could not be compared.
-            torch.manual_seed(m)
-            routings = [random_routing(self._problem, m, skew, self._device) for skew in _SKEWS]
-            self._batches[m] = _Batch(random_rows(m, self._problem.hidden, 1.0, self._device), routings, {})
-        self._m, (x, routings, _), turns = m, self._batches[m], itertools.cycle(range(len(_SKEWS)))
+        x, routings, _ = self._batches.at(m, lambda: self._new_batch(m))
+        turns = itertools.cycle(range(len(_SKEWS)))
 
         def call(i: int) -> Tensor:
             self._turn = next(turns)
@@ -69,14 +62,20 @@ class ExpertsData:
 
     def expected(self, round_to_fp8: bool) -> ExpectedExperts:
         """For the M and the routing of the latest call."""
-        (x, routings, known), key = self._batches[self._m], (self._turn, round_to_fp8)
+        (x, routings, known), key = self._batches.latest, (self._turn, round_to_fp8)
         if key not in known:
             known[key] = ExpectedExperts(x, routings[self._turn], self.copies[0], round_to_fp8)
         return known[key]
 
     def release(self) -> None:
         """Frees what the latest M holds."""
-        self._batches.pop(self._m, None)
+        self._batches.release_latest()
+
+    def _new_batch(self, m: int) -> _Batch:
+        # A search that is taken up again must get the same routings, or its times could not be compared.
+        torch.manual_seed(m)
+        routings = [random_routing(self._problem, m, skew, self._device) for skew in _SKEWS]
+        return _Batch(random_rows(m, self._problem.hidden, 1.0, self._device), routings, {})
 
 
 def _copied(weights: ExpertWeights, count: int) -> list[ExpertWeights]:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from autotune.runtime import producers
+from autotune.runtime.batches import Batches
 from autotune.runtime.dense_harness import QuantizedInputHarness, in_16_bits, random_weights
 from autotune.runtime.gated_runner import GatedRunner, gated_runner_for
 from autotune.runtime.runner import Runner, runner_for
@@ -25,7 +26,7 @@ from autotune_kernels.reference import Quantized, dequantize_input
 
 
 class GatedHarness:
-    """Holds copies of one random MLP's weights, and the input at the M that was last asked for."""
+    """Holds copies of one random MLP's weights, and an input for each M that is being timed."""
 
     def __init__(self, problem: GatedMlp, device: Device, copies: int) -> None:
         self._problem, self._device = problem, device
@@ -33,8 +34,7 @@ class GatedHarness:
         # The hidden values grow with the input's size. At this scale none saturates.
         hidden_scale = torch.full((1,), problem.hidden / 4096, device="cuda") if problem.static else None
         self._downs = random_weights(problem.down, copies, hidden_scale)
-        self._x: Tensor | None = None
-        self._expected: ExpectedMlp | None = None
+        self._batches = Batches[tuple[Tensor, ExpectedMlp]]()
 
     @staticmethod
     def compile(problem: GatedMlp, m: int, config: Config, device: Device) -> None:
@@ -49,11 +49,7 @@ class GatedHarness:
 
     def call(self, config: Config, m: int) -> Callable[[int], Tensor]:
         problem, gate_ups, downs = self._problem, self._gate_ups, self._downs
-        if self._x is None or len(self._x) != m:
-            # Values that FP8 holds, so that one reference serves BF16 too.
-            rounded = self._quantize(random_rows(m, problem.hidden, 1.0), 0)
-            self._x, self._expected = dequantize_input(rounded, problem.hidden).bfloat16().contiguous(), None
-        x = self._x
+        x, _ = self._batches.at(m, lambda: self._new_batch(m))
         if config == BF16:
             joined, last = in_16_bits(gate_ups, problem.hidden), in_16_bits(downs, problem.width)
 
@@ -74,19 +70,20 @@ class GatedHarness:
         return separate
 
     def fault_in(self, y: Tensor, config: Config) -> str | None:
-        x, gate_up = self._x, self._gate_ups[0]
-        assert x is not None
-        if self._expected is None:
-            self._expected = ExpectedMlp(x, gate_up, self._downs[0], self._problem)
-        fault = self._expected.fault_in(y)
+        (x, expected), gate_up = self._batches.latest, self._gate_ups[0]
+        fault = expected.fault_in(y)
         if fault or config.kernel not in GATED:
             return fault
-        return self._expected.fault_in_hidden(
-            self._fused(config, x).hidden(self._quantize(x, 0), gate_up, None)
-        )
+        return expected.fault_in_hidden(self._fused(config, x).hidden(self._quantize(x, 0), gate_up, None))
 
     def release(self) -> None:
-        self._x = self._expected = None
+        self._batches.release_latest()
+
+    def _new_batch(self, m: int) -> tuple[Tensor, ExpectedMlp]:
+        # Values that FP8 holds, so that one reference serves BF16 too.
+        rounded = self._quantize(random_rows(m, self._problem.hidden, 1.0), 0)
+        x = dequantize_input(rounded, self._problem.hidden).bfloat16().contiguous()
+        return x, ExpectedMlp(x, self._gate_ups[0], self._downs[0], self._problem)
 
     def _quantize(self, x: Tensor, copy: int) -> Quantized:
         weight = self._gate_ups[copy]

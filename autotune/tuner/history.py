@@ -137,6 +137,8 @@ class TuningHistory:
     def add_outcomes(
         self, problem: AnyProblem, m: int, mode: Mode, stage: Stage, outcomes: Mapping[Config, Outcome]
     ) -> None:
+        if not outcomes:
+            return
         key, hash_of = key_of(problem), self._backend.kernel_hash
         measurements = [
             Measurement(

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from autotune._errors import AutotuneError
@@ -50,10 +51,15 @@ def traffic_weights(problem: AnyProblem, calls: Mapping[int, int]) -> Weights:
 
 
 def by_problem(tasks: Iterable[TuningTask], trials: int | None) -> list[Job]:
-    """The order that finishes soonest. A problem's buckets keep theirs, so that each seeds the next."""
+    """The order that finishes soonest. A problem's buckets follow each other, so that each seeds the next.
+
+    A small M keeps the compilers busy and a large one the GPU, so every second problem starts from its top.
+    """
     # The largest first: it takes longest, and should not be left to finish alone.
-    order = sorted(tasks, key=lambda task: -task.operation.cost(task.problem).weight_bytes)
-    return [Job(task, trials or TRIALS) for task in order]
+    jobs: dict[AnyProblem, list[Job]] = defaultdict(list)
+    for task in sorted(tasks, key=lambda task: -task.operation.cost(task.problem).weight_bytes):
+        jobs[task.problem].append(Job(task, trials or TRIALS))
+    return [job for i, own in enumerate(jobs.values()) for job in (reversed(own) if i % 2 else own)]
 
 
 def heaviest_first(weights: Weights, trials: int | None) -> list[Job]:
@@ -128,18 +134,30 @@ class DevicePool:
         if not free:
             return None
         tasks = {task for running in self._running.values() for task in running}
-        busy = {t.problem for t in tasks if not (self._in_order or t.operation.parallel_buckets)}
-        # A problem's buckets go one at a time, to seed each other, unless that would leave a whole GPU idle.
-        job = next(
-            (job for job in self.waiting if job.task.problem not in busy and job.task not in tasks), None
-        )
-        if job is None and not all(self._running.values()):
-            job = next((job for job in self.waiting if job.task not in tasks), None)
+        ready = [job for job in self.waiting if job.task not in tasks]
+        # A problem's buckets go one at a time, to seed each other, while other problems can fill the room.
+        busy = set() if self._in_order else {task.problem for task in tasks}
+        job = next((job for job in ready if job.task.problem not in busy), None) or _beside(tasks, ready)
         if job is None:
             return None
         # Where the problem ran last, its weights are still on the GPU and its kernels compiled.
         home = self._home.get(job.task.problem)
         return min(free, key=lambda backend: (len(self._running[backend]), backend is not home)), job
+
+
+def _beside(running: Collection[TuningTask], ready: Sequence[Job]) -> Job | None:
+    """A further bucket of the problem that has most left to do. Every problem in `ready` is running.
+
+    It is the farthest from those that run, so that each bucket between them finds a winner near it.
+    """
+    left = Counter(job.task.problem for job in ready)
+
+    def urgency(job: Job) -> tuple[float, float]:
+        problem, bucket = job.task
+        gaps = [abs(math.log2(bucket.m / other.bucket.m)) for other in running if other.problem == problem]
+        return left[problem] / len(gaps), min(gaps)
+
+    return max(ready, key=urgency, default=None)
 
 
 def device_pools(

@@ -104,10 +104,15 @@ class TaskTuner:
             return self.clock.is_up and not is_half and self._can_select(task, space, search.outcomes)
 
         while batch := search.ask(min(BATCH, max(trials - len(search.outcomes), 0))):
-            for config, outcome in self.backend.measure(problem, m, batch, should_stop):
-                self.history.add_outcomes(problem, m, task.operation.search_mode, "search", {config: outcome})
-                search.tell(config, outcome)
-                self.on_outcome(outcome)
+            measured = {}
+            try:
+                for config, outcome in self.backend.measure(problem, m, batch, should_stop):
+                    measured[config] = outcome
+                    search.tell(config, outcome)
+                    self.on_outcome(outcome)
+            finally:
+                # All at once, because a commit takes about as long as a measurement.
+                self.history.add_outcomes(problem, m, task.operation.search_mode, "search", measured)
             if self.clock.is_up:
                 break
         return search.outcomes

@@ -44,13 +44,14 @@ def _why_unfit(family: Family[Any], p: Params, problem: AnyProblem, device: Devi
 
 
 @lru_cache(maxsize=128)
-def _legal_in(family: Family[Any], problem: AnyProblem, device: Device) -> tuple[Config, ...]:
-    found = []
-    free = list(_combinations(family, family.free))
-    for bound in _combinations(family, [name for name in family.parameters if name not in family.free]):
-        if not _why_unfit(family, bound, problem, device):
-            found += [Config(family.name, Params(bound | rest)) for rest in free]
-    return tuple(config for config in found if not _lacks_pdl(config.params, device))
+def _legal_in(family: Family[Any], problem: AnyProblem, device: Device) -> tuple[tuple[Config, ...], ...]:
+    """In groups that differ only in their free parameters."""
+    free = [rest for rest in _combinations(family, family.free) if not _lacks_pdl(rest, device)]
+    return tuple(
+        tuple(Config(family.name, Params(bound | rest)) for rest in free)
+        for bound in _combinations(family, [name for name in family.parameters if name not in family.free])
+        if free and not _lacks_pdl(bound, device) and not _why_unfit(family, bound, problem, device)
+    )
 
 
 def _combinations(family: Family[Any], names: Collection[str]) -> Iterator[Params]:
@@ -60,13 +61,16 @@ def _combinations(family: Family[Any], names: Collection[str]) -> Iterator[Param
 
 def legal_configs(problem: AnyProblem, device: Device) -> list[Config]:
     families = operation_of(problem).families.values()
-    return [config for family in families for config in _legal_in(family, problem, device)]
+    return [config for family in families for group in _legal_in(family, problem, device) for config in group]
 
 
 @lru_cache(maxsize=512)
 def _suited_in(family: Family[Any], problem: AnyProblem, m: int, device: Device) -> tuple[Config, ...]:
-    legal = _legal_in(family, problem, device)
-    return tuple(config for config in legal if family.suits(config.params, problem, m, device))
+    def suits(config: Config) -> bool:
+        return family.suits(config.params, problem, m, device)
+
+    groups = (group for group in _legal_in(family, problem, device) if suits(group[0]))
+    return tuple(config for first, *others in groups for config in (first, *filter(suits, others)))
 
 
 def search_space(problem: AnyProblem, m: int, device: Device) -> list[Config]:

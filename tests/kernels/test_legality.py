@@ -7,7 +7,7 @@ from autotune_kernels.config import Config, Params
 from autotune_kernels.device import SHORT_NAMES, Device
 from autotune_kernels.experts_problem import ExpertsProblem
 from autotune_kernels.families.gated import GATED
-from autotune_kernels.legality import search_space, why_illegal
+from autotune_kernels.legality import legal_configs, search_space, why_illegal
 from autotune_kernels.operations import operation_of
 from autotune_kernels.operations.dense import default_fp8
 from autotune_kernels.operations.experts import EXPERTS
@@ -180,3 +180,12 @@ def test_experts_have_legal_configs_to_search_and_a_portable_one(problem, m, dev
 def test_the_unsorted_kernel_is_searched_only_while_tokens_seldom_share_an_expert(m, kernels):
     space = search_space(ExpertsProblem(128, 8, 2048, 768), m, H100)
     assert set(map(EXPERTS.config_label, space)) == kernels
+
+
+@settings(quick, max_examples=10)
+@given(problems, st.integers(1, 20_000), st.booleans())
+def test_skipping_by_the_free_parameters_loses_no_config(layer, m, gated):
+    problem = GatedMlp.ending_in(layer) if gated else layer
+    families = operation_of(problem).families
+    suited = [c for c in legal_configs(problem, H100) if families[c.kernel].suits(c.params, problem, m, H100)]
+    assert search_space(problem, m, H100) == suited

@@ -162,8 +162,8 @@ def test_traffic_tells_an_mlp_by_its_calls_and_tunes_it_at_the_m_that_ran(tasks,
 def test_quantized_input_stops_at_256_and_a_gated_mlp_does_not(tasks):
     found = tasks("llama-8b", recipe="tensorwise", static=True)
     down = Problem(4096, 14336, "tensorwise", static=True)
-    assert [task.bucket for task in found if task.problem == GatedMlp.ending_in(down)] == buckets()
-    assert [task.bucket.m for task in found if task.problem == QuantizedInput.of(down)] == [
+    assert {task.bucket for task in found if task.problem == GatedMlp.ending_in(down)} == set(buckets())
+    assert sorted(task.bucket.m for task in found if task.problem == QuantizedInput.of(down)) == [
         2**power for power in range(9)
     ]
 

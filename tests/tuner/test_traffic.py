@@ -30,6 +30,7 @@ def tune(tmp_path, monkeypatch, db):
 @pytest.mark.parametrize(("calls", "order"), [(30, [64, 2095, 4096]), (1, [2095, 64, 4096])])
 def test_every_m_is_covered_and_the_heaviest_goes_first(tune, calls, order):
     backend = FakeBackend()
+    backend.concurrency = 1
     tune({64: calls, 2095: 1}, backend, trials=3)
     assert list(dict.fromkeys(m for _, m, _ in backend.measured)) == order
     sources = [autotune.lookup(m, PROBLEM.n, PROBLEM.k, gpu="h100").source for m in (64, 2095, 3000, 65)]

@@ -40,8 +40,6 @@ class EngineOperation(Operation[P]):
     # A table has one row for graphs and eager calls alike, and decoding runs in graphs.
     modes = ("graph",)
     served = False
-    # Often there is one layer to tune, and one bucket's batch would leave most cores with nothing to compile.
-    parallel_buckets = True
     config_title = "a row"
     legend = (
         "For an engine's kernel, Choice is its default or a row: tile, warps, stages. Only\n"

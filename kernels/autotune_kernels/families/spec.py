@@ -25,7 +25,10 @@ class Family(ABC, Generic[P]):
     parameters first."""
 
     free: ClassVar[tuple[str, ...]] = ()
-    """Parameters that neither `why_illegal` nor `smem_bytes` reads. They speed up listing the space."""
+    """Parameters that neither `why_illegal` nor `smem_bytes` reads. They speed up listing the space.
+
+    If `suits` refuses their first values, it is not asked about the others.
+    """
 
     portable: ClassVar[bool] = True
     """False if it rests on an experimental part of Triton, which a new release may break.

@@ -112,9 +112,6 @@ class Operation(ABC, Generic[P]):
     follows_producer: bool = False
     """Whether its harness starts each call with one of our producers, in place of an ordinary kernel."""
 
-    parallel_buckets: bool = False
-    """Whether to search a problem's buckets side by side. Otherwise each waits to be seeded by the last."""
-
     baseline_title: str = "BF16"
     config_title: str = "FP8"
     """What reports call the baseline, and any of the configs that compete with it."""
