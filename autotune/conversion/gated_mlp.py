@@ -80,11 +80,13 @@ class GatedForward:
         """The gate, up and down, if a fused kernel may stand in for their `forward`."""
         children, parts = self._children, self._parts
         gate, down = children[parts.gate], children[parts.down]
+        if not (_may_fuse(down) and down._dispatch.ends_fused_mlp):
+            return None
         up = None if parts.up is None else children[parts.up]
-        for layer in (down, gate) if up is None else (down, gate, up):
+        for layer in (gate, down) if up is None else (gate, up, down):
             if not _may_fuse(layer) or is_hooked(layer) or not layer._has_fp8_copy():
                 return None
-        return (gate, up, down) if down._dispatch.ends_fused_mlp and not has_global_hooks() else None
+        return None if has_global_hooks() else (gate, up, down)
 
     def __call__(self, *args: Tensor, **keywords: Tensor) -> Any:
         if self._mlp is not None and self._activation_changed():
@@ -138,18 +140,24 @@ def _run_as_one(x: Tensor, gate: Linear, up: Linear | None, down: Linear) -> Ten
         if any(needs_gradient(value) for value in (*first, *(second or ()), *last)):
             return None
         return gated_mlp.gated_mlp(x, first, second, last)
-    if torch.is_grad_enabled() and down._trains_bias():
+    layers = (gate, down) if up is None else (gate, up, down)
+    if torch.is_grad_enabled() and any(layer._trains() for layer in layers):
         return None
     if not is_dense(x) or type(m := x.numel() // k) is not int or not m:
         return None
-    for layer in (gate, down) if up is None else (gate, up, down):
+    for layer in layers:
         layer._follow_weight()
     return _dispatch_of(gate, up, down).run(x, m, *_operands(gate, up, down))
 
 
 def _may_fuse_call(down: Linear, gate: Tensor, up: Tensor) -> bool:
     # A hook or a wrapper that was added to the layer after `convert` expects to be given a tensor.
-    if is_hooked(down) or gate.requires_grad or up.requires_grad or down._trains_bias():
+    if (
+        is_hooked(down)
+        or gate.requires_grad
+        or up.requires_grad
+        or (torch.is_grad_enabled() and down._trains())
+    ):
         return False
     shape = gate.shape
     alike = gate.dtype is up.dtype is down._dtype and gate.device == up.device == down._device
@@ -157,8 +165,12 @@ def _may_fuse_call(down: Linear, gate: Tensor, up: Tensor) -> bool:
 
 
 def _run_fused(down: Linear, gate: Tensor, up: Tensor) -> Tensor | None:
-    """None if the layer runs no FP8 kernel at this M."""
-    if not (m := gate.numel() // down.in_features):
+    """None for unusual input, and if the layer runs no FP8 kernel at this M."""
+    if (
+        not (is_dense(gate) and is_dense(up))
+        or type(m := gate.numel() // down.in_features) is not int
+        or not m
+    ):
         return None
     down._follow_weight()
     runner, unready = down._dispatch.select_after_silu(m)

@@ -189,8 +189,9 @@ class Linear(WeightCopies):
         """`self.bias` goes through `nn.Module.__getattr__`, which shows in the host's time."""
         return self._parameters["bias"]
 
-    def _trains_bias(self) -> bool:
-        return needs_gradient(self._parameters["bias"])
+    def _trains(self) -> bool:
+        """Whether a parameter was unfrozen, and gradients are on."""
+        return needs_gradient(self._parameters["weight"]) or needs_gradient(self._parameters["bias"])
 
     def _run_fp8(self, runner: Runner, x: Tensor) -> Tensor:
         if is_current(self._device):  # `run_on` does this too, but one more call shows in the host's time

@@ -197,3 +197,23 @@ def test_quantized_input_runs_its_own_winner_which_a_static_layer_borrows(gpu, s
     gpu.capturing = True
     assert [ran(quantized(m)) == own for m in (4, 5, 8, 9)] == [False, True, True, False]
     assert ran(rows(8)) != own
+
+
+@pytest.mark.parametrize("name", ["gate_proj", "up_proj", "down_proj"])
+@pytest.mark.parametrize("m", [1, 8])
+def test_any_one_weight_can_be_trained_alone(gpu, name, m):
+    x = rows(m)
+    mlp, plain = converted_mlp(gpu, times={"many": 50.0}, memory_budget=2)
+    for each in (mlp, plain):
+        getattr(each, name).weight.requires_grad_()
+        each(x).square().sum().backward()
+    assert error(getattr(mlp, name).weight.grad, getattr(plain, name).weight.grad) < 0.15
+    with torch.no_grad():
+        assert kernels(gpu, mlp, x)
+
+
+def test_under_vmap_it_runs_in_16_bits(gpu):
+    mlp, plain = converted_mlp(gpu)
+    x = rows(8).view(2, 4, HIDDEN)
+    gpu.launched.clear()
+    assert error(torch.vmap(mlp)(x), plain(x)) < 0.06 and not gpu.launched
