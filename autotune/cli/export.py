@@ -26,6 +26,11 @@ from autotune_db.location import is_address
     show_default=True,
     help="Our own JSON table, or the files that an engine reads.",
 )
+@click.option(
+    "--linear-only",
+    is_flag=True,
+    help="Leave out fusions and experts, so that every release reads the table.",
+)
 @options.only_gpu
 @options.layers
 @options.experts
@@ -34,6 +39,7 @@ from autotune_db.location import is_address
 def export(
     out: str,
     format: str,
+    linear_only: bool,
     gpu: str | None,
     model: str | None,
     shapes: str | None,
@@ -67,6 +73,8 @@ def export(
         raise click.BadParameter("it is empty.", param_hint="--out")
     selection = select(db, gpu, model, shapes, tp, layout, recipe, experts=experts, ep=ep)
     winners = selection.merged()
+    if linear_only and winners and not (winners := [winner for winner in winners if winner.key.layer]):
+        raise AutotuneError("nothing to export: no winner is a linear layer's")
     # An empty table would replace a good one, and leave the servers that read it untuned.
     if not winners:
         raise AutotuneError(f"nothing to export: {selection.if_empty}{selection.hint}")
@@ -78,7 +86,7 @@ def export(
     write_table(Path(out), winners)
     say(f"Wrote {counted(len(winners), 'winner')} to {out}")
     if not all(winner.key.layer for winner in winners):
-        note("It is a version 2 table, which older releases refuse: upgrade servers first.")
+        note("Older releases refuse this version 2 table: upgrade servers first, or add --linear-only.")
     if shipped := sum(source_of(winner) == "shipped" for winner in winners):
         note(f"The shipped tables gave {shipped} of them. Served or imported from here, they count as tuned.")
     if replayed := sum(winner.provenance.replayed for winner in winners):

@@ -10,7 +10,7 @@ import click
 from autotune._errors import InputError
 from autotune.cli import completion, options
 from autotune.cli.database import locate, source_winners
-from autotune.cli.output import say, warn
+from autotune.cli.output import note, say, warn
 from autotune.report.words import counted
 from autotune_db.location import is_address
 from autotune_db.merging import Merge
@@ -83,6 +83,7 @@ def _is_outdated(winner: Winner) -> bool:
 def _report(merge: Merge, winners: list[Winner], description: str) -> None:
     from autotune._resolve.precedence import illegal_picks
     from autotune._resolve.records import WHY_STALE, is_stale, operation_for
+    from autotune_kernels.registry import was_reported
 
     say(f"Read {counted(len(winners), 'winner')} {description}")
     unused = len(winners) - len(merge.changes) - merge.held_off
@@ -92,12 +93,16 @@ def _report(merge: Merge, winners: list[Winner], description: str) -> None:
 
     # An engine's rows are checked when they are exported.
     served = (winner for winner in winners if operation_for(winner.key).served)
-    faults = Counter(reason for winner in served for _, reason in illegal_picks(winner))
+    illegal = [(winner, *found) for winner in served for found in illegal_picks(winner)]
+    faults = Counter(reason for _, pick, reason in illegal if not was_reported(pick.kernel))
     for fault, count in faults.most_common(_MOST_WARNINGS):
         warn(f"{counted(count, 'config')} cannot run: {fault}")
     if others := sum(count for _, count in faults.most_common()[_MOST_WARNINGS:]):
         warn(f"{counted(others, 'more config')} cannot run, for other reasons")
-    if faults:
-        warn("such configs are stored, since another release may run them, and lookup passes over them")
-    if stale := sum(map(is_stale, winners)):
+    if illegal:
+        note(
+            "Configs that cannot run are stored, since another release may run them. Lookup passes over them."
+        )
+    faulty = {id(winner) for winner, *_ in illegal}
+    if stale := sum(is_stale(winner) for winner in winners if id(winner) not in faulty):
         warn(f"{counted(stale, 'stale winner')}: {WHY_STALE}")

@@ -165,3 +165,11 @@ def test_doctor_counts_them_apart_and_their_absence_is_no_problem(cli, tuned, mo
     assert with_them["problems"] == without["problems"] == 1  # the layers are tuned at one M only
     assert "rowwise, gated MLP: 1 winner for 1 shape" in str(with_them)
     assert "rowwise, gated MLP: no winner for hidden 512, width 1024" in str(without)
+
+
+def test_a_table_for_older_releases_leaves_them_out(cli, tuned):
+    cli("export --out all.json")
+    assert "version 2" not in cli("export --out linear.json --linear-only").stderr
+    whole, linear = (json.loads(Path(name).read_text()) for name in ("all.json", "linear.json"))
+    assert (linear["version"], linear["winners"]) == (1, whole["winners"])
+    assert "operation_winners" not in linear
