@@ -1,6 +1,7 @@
 """Every use of a private part of torch or Triton, so that a new release of either is checked in one file.
 
-It imports without Triton, which only the functions that need it load.
+It imports without Triton, which only the functions that need it load. So it can hold no device code, and the
+one private call that kernels make is in `gpu/versions.py`.
 """
 
 from __future__ import annotations
