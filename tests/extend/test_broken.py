@@ -7,12 +7,15 @@ from contextlib import contextmanager
 
 import pytest
 import torch
+from click.testing import CliRunner
 
 import autotune
 from autotune._resolve.records import config_of
+from autotune.cli.main import main
 from autotune.runtime import dispatch
 from autotune.runtime.handle import Handle, Range
 from autotune_db.records import Pick
+from autotune_db.table import write_table
 from autotune_kernels.config import Config
 from autotune_kernels.problem import Problem
 from autotune_kernels.registry import BUILT_IN, FAMILIES, was_reported
@@ -186,3 +189,22 @@ def test_what_a_family_prints_as_it_loads_goes_to_stderr(site, capsys):
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(lambda _: FAMILIES["other"], range(4)))
     assert sys.stdout is stdout and capsys.readouterr() == ("", "hello\n")
+
+
+def test_a_renamed_parameter_costs_one_warning_for_all_layers(site):
+    site.install(change="parameters = {'rows': (16, 64), 'stages': (2, 3)}")
+    store_winners()
+    with pytest.warns(autotune.AutotuneWarning, match="takes the parameters rows") as caught:
+        assert served() == {pick(portable=True).kernel}
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("is_installed", [False, True], ids=["removed", "broken"])
+def test_importing_its_winners_costs_one_warning(site, tmp_path, is_installed):
+    if is_installed:
+        site.install(spec="import no_such_library")
+    best = Pick(CONFIG.kernel, CONFIG.params, "0" * 16, 5.0)
+    write_table(tmp_path / "t.json", [winner(n=n, best=best, runner_up=pick(portable=True)) for n in SIZES])
+    result = CliRunner().invoke(main, ["import", str(tmp_path / "t.json")])
+    assert "3 added" in result.stdout
+    assert result.stderr.count("Warning") == 1 and "'other'" in result.stderr

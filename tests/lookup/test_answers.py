@@ -253,9 +253,22 @@ def test_a_bad_argument_is_named(bad, message):
 
 @pytest.mark.parametrize("mode", ["graph", "eager"])
 @pytest.mark.parametrize(
-    ("n", "k", "last_fp8_m"), [(128, 256, 0), (4096, 512, 1), (576, 2048, 128), (1024, 4096, 2048)]
+    ("n", "k", "last_fp8_m"), [(128, 256, 0), (4096, 512, 16), (576, 2048, 128), (1024, 4096, 1024)]
 )
 def test_the_smaller_an_untuned_layer_the_sooner_it_gives_up_fp8(n, k, last_fp8_m, mode):
-    ms = [1, 2, 128, 129, 2048, 2049]
+    ms = [1, 2, 16, 17, 128, 129, 1024, 1025]
     in_fp8 = [m for m in ms if autotune.lookup(m, n, k, gpu="h100", mode=mode).precision == "fp8"]
     assert in_fp8 == [m for m in ms if m <= last_fp8_m]
+
+
+@pytest.mark.parametrize(("m", "kernel"), [(1, "gemv"), (2, "sliced"), (16, "sliced"), (17, "hopper")])
+def test_a_few_tokens_on_a_small_untuned_layer_take_one_launch(m, kernel):
+    assert autotune.lookup(m, 2048, 1368, gpu="h100").kernel == kernel
+
+
+@pytest.mark.parametrize("recipe", ["rowwise", "blockwise"])
+def test_an_untuned_tile_is_fitted_to_a_quarter_of_a_bucket(recipe):
+    """The tile for M=1024 would leave a third of the SMs idle at 513."""
+    configs = [autotune.lookup(m, 4096, 4096, gpu="h100", recipe=recipe).config for m in (513, 640, 1024)]
+    assert configs[0] == configs[1] != configs[2]
+    assert -(-640 // configs[0]["block_m"]) * -(-4096 // configs[0]["block_n"]) > 0.8 * 132

@@ -27,7 +27,14 @@ _THROTTLE_SPREAD = 1.15
 
 def default_fp8(problem: Problem, m: int, device: Device, *, portable: bool = False) -> Config | None:
     """A legal FP8 config that suits this M, or None on a GPU with no FP8."""
-    applies = {"gemv": m == 1, "hopper": True, "hopper_precise": True, "swapped": m <= 32, "tiled": True}
+    applies = {
+        "gemv": m == 1,
+        "sliced": _saves_a_launch(problem, m) and device.capability in MEASURED_CAPABILITIES,
+        "hopper": True,
+        "hopper_precise": True,
+        "swapped": m <= 32,
+        "tiled": True,
+    }
     for family in (FAMILIES[name] for name in applies if applies[name]):
         config = Config(family.name, family.guess(problem, m, device))
         if (family.portable or not portable) and not why_illegal(config, problem, device):
@@ -35,14 +42,22 @@ def default_fp8(problem: Problem, m: int, device: Device, *, portable: bool = Fa
     return None
 
 
+def _saves_a_launch(problem: Problem, m: int) -> bool:
+    """Whether it is among the small layers on which one launch of `sliced` beats a quantizer and a GEMM."""
+    return m <= 16 and min(problem.n, problem.k) >= 256 and problem.n * problem.k <= 4 << 20
+
+
 def fp8_should_win(problem: Problem, m: int) -> bool:
     """Whether the layer is large enough that the default FP8 config can be expected to beat BF16."""
     if m == 1:
         return min(problem.n, problem.k) >= 256
+    if _saves_a_launch(problem, m):
+        return True
     # Quantizing costs as much for any N, and storing the output as much for any K.
     if problem.k < 1024 or m <= 128:
         return problem.k >= 1024 and problem.n >= 512
-    return problem.n * problem.k >= 4 << 20 and problem.n >= (1024 if m <= 2048 else 1280)
+    narrowest = 2048 if problem.blockwise else 1024 if m <= 1024 else 1280
+    return problem.n * problem.k >= 4 << 20 and problem.n >= narrowest
 
 
 class Dense(Operation[Problem]):
