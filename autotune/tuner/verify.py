@@ -106,7 +106,9 @@ def _check(backend: BenchmarkBackend, winner: Winner, tolerance: float) -> Findi
     elif runner_up_wins(winner) and runner_up_gain * MARGIN < 1:
         result, reason = "regressed", f"its runner-up is {runner_up_gain:.2f}x {title} at M={runner_up_m}"
     elif not is_timed_as_today(winner):
-        pass  # its stored times are of another kind, so all that can be said is that it still wins
+        # Its stored times are of another kind, and it was picked with no margin for other CPUs.
+        if not comparison.holds_on_slower_host(stored[0]):
+            result, reason = "regressed", f"it could lose to {title} on a slower CPU"
     elif min(slowdowns) > 1 + tolerance:
         result, reason = "regressed", f"{slowdowns[0] - 1:.0%} slower"
     elif max(slowdowns) < 1 / (1 + tolerance):

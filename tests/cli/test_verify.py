@@ -151,3 +151,15 @@ def test_a_runner_up_that_would_serve_and_now_loses_to_bf16_is_a_regression(cli,
     assert f"its runner-up is 0.80x BF16 at M={loses_at}" in cli("verify", exit_code=1).stdout
     cli("verify --retune")
     cli("verify")
+
+
+@pytest.mark.parametrize(("host_us", "result"), [(19.5, "regressed"), (8.0, "holds")])
+def test_an_earlier_releases_eager_winner_must_hold_on_a_slower_host(cli, gpu, host_us, result):
+    def cost(config, m, mode):
+        time_us, on_host_us = (21.8, 21.0) if config == BF16 else (20.0, host_us)
+        return Outcome("ok", time_us, host_us=on_host_us if mode == "eager" else None)
+
+    run_on(BackToBackBackend(lambda c, m, mode: cost(c, m, mode).time_us), database_location(), trials=5)
+    gpu(cost)
+    findings = json.loads(cli("verify --json", exit_code=int(result == "regressed")).stdout)["findings"]
+    assert {f["winner"]["mode"]: f["result"] for f in findings} == {"graph": "holds", "eager": result}

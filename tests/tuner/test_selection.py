@@ -12,6 +12,7 @@ from autotune.tuner.backends.base import Outcome
 from autotune_kernels.config import BF16, Config
 from autotune_kernels.device import SHORT_NAMES
 from autotune_kernels.operations.dense import DENSE
+from autotune_kernels.operations.selection import Comparison, select_fastest
 from autotune_kernels.registry import FAMILIES
 from fake_backend import PROBLEM, FakeBackend, plain_cost, run_on, stepped_cost
 
@@ -179,3 +180,24 @@ def test_an_eager_winner_must_hold_on_a_slower_host(bf16, fp8, precision, db):
 
     run_on(FakeBackend(cost), db)
     assert (choice(16).precision, choice(16, mode="eager").precision) == ("fp8", precision)
+
+
+@pytest.mark.parametrize(
+    ("bottom", "top_us", "bottom_us", "wins"),
+    [
+        (513, 80.0, 101.0, True),
+        (513, 80.0, 103.0, False),
+        (513, 95.0, 100.0, False),
+        (321, 80.0, 101.0, False),
+    ],
+)
+def test_a_clear_gain_may_be_level_at_the_bottom_of_a_narrow_bucket(bottom, top_us, bottom_us, wins):
+    fp8 = Config.of("tiled")
+    times = {640: {fp8: top_us, BF16: 100.0}, bottom: {BF16: 100.0, fp8: bottom_us}}
+    assert select_fastest(Comparison(times, BF16, [fp8], None), bool).beats_baseline == wins
+
+
+def test_a_config_that_wins_everywhere_comes_before_a_faster_one_that_is_level_somewhere():
+    level, steady = Config.of("hopper"), Config.of("tiled")
+    times = {640: {level: 70.0, steady: 80.0, BF16: 100.0}, 513: {steady: 80.0, level: 100.0, BF16: 100.0}}
+    assert select_fastest(Comparison(times, BF16, [level, steady], None), bool).best == steady

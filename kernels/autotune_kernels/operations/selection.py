@@ -14,6 +14,11 @@ MARGIN = 1.03
 _CLEAR_GAIN = 1.1
 _KEPT_SHARE = 0.8
 
+# A bucket whose bottom is above this share of its top is too narrow to split.
+_NARROW = 0.75
+# A config that takes at most this many times as long as the baseline is level with it.
+_LEVEL = 1.02
+
 # An eager winner is served on other CPUs than the one that timed it. So it must still win if the host's work
 # takes this many times as long. Our launch is mostly Python and the baseline's is C++, and from one machine
 # to another the ratio of the two has been seen to move by 1.38.
@@ -39,13 +44,26 @@ class Comparison(NamedTuple):
 
     def beats_baseline(self, config: Config) -> bool:
         """Whether a survivor is faster at every M, here and on a slower host."""
+        return self._least_gain(config) >= MARGIN and self.holds_on_slower_host(config)
+
+    def gains_and_never_loses(self, config: Config) -> bool:
+        """Whether it is clearly faster at the top of a narrow bucket, and at least level below."""
+        return (
+            min(self.times_us) > _NARROW * max(self.times_us)
+            and self.top[self.baseline] >= _CLEAR_GAIN * self.top[config]
+            and self._least_gain(config) * _LEVEL >= 1
+            and self.holds_on_slower_host(config)
+        )
+
+    def holds_on_slower_host(self, config: Config) -> bool:
         for m, at in self.times_us.items():
             ours, theirs = (self.host_us.get((m, one), 0.0) for one in (config, self.baseline))
-            if at[config] * MARGIN > at[self.baseline]:
-                return False
             if ours * _SLOWER_HOST > max(at[self.baseline], theirs * _SLOWER_HOST_FOR_BASELINE):
                 return False
         return True
+
+    def _least_gain(self, config: Config) -> float:
+        return min(at[self.baseline] / at[config] for at in self.times_us.values())
 
 
 class Selection(NamedTuple):
@@ -65,7 +83,9 @@ def select_fastest(comparison: Comparison, is_portable: Callable[[Config], bool]
     if not ranked:
         return Selection(beats_baseline=False, best=None)
     points = comparison.times_us.values()
-    ahead = list(filter(comparison.beats_baseline, ranked))
+    ahead = list(filter(comparison.beats_baseline, ranked)) or list(
+        filter(comparison.gains_and_never_loses, ranked)
+    )
     eligible = ahead or ranked
     best = eligible[0]
     if incumbent is not None and incumbent in eligible and top[incumbent] <= top[best] * MARGIN:
