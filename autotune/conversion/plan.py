@@ -13,11 +13,13 @@ import torch
 from autotune._choice import Choice
 from autotune._resolve.buckets import RIDGE_M, Bucket
 from autotune._resolve.dispatch_table import DispatchTable
+from autotune._resolve.precedence import launch_outlasts
 from autotune.conversion.usage import Mix
 from autotune.runtime.dispatch import look_up, modes_of, pin, spans
 from autotune.runtime.handle import Handle
 from autotune.runtime.runner import FAILED
 from autotune_kernels.device import Device
+from autotune_kernels.operations.selection import MARGIN
 from autotune_kernels.problem import Problem
 
 Weights = Literal["fp8", "bf16", "both"]
@@ -37,15 +39,27 @@ class RangeChoices(NamedTuple):
     bucket: Bucket
     best: Choice
     fp8: Choice
+    hides_loss: bool = False
+    """Whether FP8 may lose by more than the stored times show."""
+
+    @property
+    def seems_to_win(self) -> bool:
+        """Whether BF16 is the choice although the stored times favour FP8."""
+        fp8_us, bf16_us = self.fp8.time_us or math.inf, self.best.bf16_us or 0.0
+        return self.best.precision != "fp8" and fp8_us * MARGIN <= bf16_us
+
+    @property
+    def is_untimed_loss(self) -> bool:
+        unknown = self.hides_loss or self.fp8.time_us is None or self.best.time_us is None
+        return unknown and self.best.precision != "fp8"
 
     @property
     def loss_us(self) -> float:
         """What a call loses if the layer has no 16-bit weight."""
         if self.best.precision == "fp8":
             return 0.0
-        if self.fp8.time_us is None or self.best.time_us is None:
-            return _UNTIMED_LOSS_US
-        return max(self.fp8.time_us - self.best.time_us, 0.0)
+        timed_us = (self.fp8.time_us or 0.0) - (self.best.time_us or math.inf)
+        return max(timed_us, _UNTIMED_LOSS_US if self.is_untimed_loss else 0.0)
 
     @property
     def saving_us(self) -> float:
@@ -88,10 +102,27 @@ class Plan:
         for mode in self._modes:
             best, fp8 = (self._look_up(mode, fallback) for fallback in (True, False))
             for m_min, m_max in spans([*best.edges, *fp8.edges]):
-                ranges.append(
-                    RangeChoices(mode, Bucket(m_min, m_max), best.at(m_min).choice, fp8.at(m_min).choice)
-                )
+                span = RangeChoices(mode, Bucket(m_min, m_max), best.at(m_min).choice, fp8.at(m_min).choice)
+                ranges.append(self._narrowed(span, span.bucket))
         return ranges
+
+    def _narrowed(self, span: RangeChoices, part: Bucket) -> RangeChoices:
+        """The range as it counts for calls in a part of it.
+
+        A winner stores only the times at the top of its bucket, on the host that tuned it.
+        """
+        if span.best.precision == "fp8" or (bf16_us := span.best.bf16_us) is None:
+            return span
+        if span.mode == "eager" and (span.best.reason or launch_outlasts(bf16_us)):
+            hides_loss = True  # it was timed with a cheap launch, which this Triton lacks
+        elif span.mode == "eager" and self.mode is None:
+            # FP8 may lack only the margin for other CPUs, and staying in BF16 would slow every graph.
+            hides_loss = False
+        elif part.m_min == span.bucket.m:
+            hides_loss = span.seems_to_win and span.mode == "eager"
+        else:
+            hides_loss = span.seems_to_win or span.bucket.m > RIDGE_M
+        return span._replace(hides_loss=hides_loss)
 
     @cached_property
     def _cases(self) -> list[list[tuple[RangeChoices, float]]]:
@@ -100,7 +131,12 @@ class Plan:
             # A microsecond matters less in a longer call, so ranges above `RIDGE_M` count for less.
             return [[(span, 1 / max(span.bucket.m / RIDGE_M, 1))] for span in self.ranges]
         return [
-            [(s, calls) for m, calls in mix for s in self.ranges if s.mode == mode and s.bucket.covers(m)]
+            [
+                (self._narrowed(span, Bucket(m, m)), calls)
+                for m, calls in mix
+                for span in self.ranges
+                if span.mode == mode and span.bucket.covers(m)
+            ]
             for mix in self.mixes
             for mode in self._modes
         ]
@@ -121,6 +157,11 @@ class Plan:
         return any(span.best.precision == "fp8" for case in self._cases for span, _ in case)
 
     @property
+    def may_gain(self) -> bool:
+        """Whether keeping the 16-bit weight too could save time, if only on another host."""
+        return any(span.loss_us or span.seems_to_win for case in self._cases for span, _ in case)
+
+    @property
     def winner_failed(self) -> bool:
         """Whether, at some M that the layer runs, each config that beats BF16 has failed to compile."""
         if not FAILED or self.invariant:
@@ -136,7 +177,7 @@ class Plan:
     def needs_16_bits(self) -> bool:
         """Whether FP8 alone would be more than `MAX_LOSS` slower than BF16, or may be and was not timed."""
         for case in self._cases:
-            if any(span.loss_us and span.fp8.time_us is None for span, _ in case):
+            if any(span.is_untimed_loss for span, _ in case):
                 return True
             lost_us = sum(calls * (span.loss_us - span.saving_us) for span, calls in case)
             if lost_us > MAX_LOSS * sum(calls * (span.best.bf16_us or 0.0) for span, calls in case):
@@ -201,7 +242,7 @@ def weights_without_winner(plan: Plan, memory_budget: float | None, rounded: boo
 def _second_copies(plans: Mapping[str, Plan], memory_budget: float, first: Collection[str]) -> set[str]:
     """Which of these FP8 layers also keep a 16-bit weight: those that gain most, while the budget lasts."""
     if math.isinf(memory_budget):
-        return {name for name, plan in plans.items() if plan.gain}
+        return {name for name, plan in plans.items() if plan.may_gain}
     allowed = round(memory_budget * sum(plan.high_precision_bytes for plan in plans.values()))
     spare = allowed - sum(plan.fp8_bytes for plan in plans.values())
     chosen = set()

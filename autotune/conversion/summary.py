@@ -230,9 +230,11 @@ def _why(choice: Choice) -> str:
     return f"{why}, stale" if choice.stale else why
 
 
-def _loss(ranges: Iterable[RangeChoices]) -> str:
+def _loss(ranges: Sequence[RangeChoices]) -> str:
+    if any(span.is_untimed_loss for span in ranges):
+        return "expected, not timed"
     ratios = [c.fp8.time_us / c.best.time_us for c in ranges if c.fp8.time_us and c.best.time_us]
-    return f"by up to {max(ratios) - 1:.0%}" if ratios else "expected, not timed"
+    return f"by up to {max(ratios) - 1:.0%}"
 
 
 def _extent(ranges: Iterable[RangeChoices]) -> str:

@@ -7,9 +7,12 @@ import pytest
 import torch
 
 import autotune
+from autotune._resolve import precedence
 from autotune.runtime import runner
+from autotune_kernels.problem import Problem
 from autotune_kernels.reference import Quantized
 from layers.tiny import IDS, LLAMA_SHAPES, Mlp, causal_lm, reasons, rows, same_state, stack, weights
+from lookup import samples
 
 SQUARE = (128, 128)
 
@@ -159,3 +162,49 @@ def test_bf16_serves_for_a_failed_winner_while_the_layer_holds_that_weight(gpu, 
     gpu.launched.clear()
     y = layer(x)
     assert (layer.weight is None) == bool(gpu.launched) == (not torch.equal(y, source(x))) == (then == "move")
+
+
+def store_one_loss(gpu, bucket, fp8_us, mode="graph"):
+    """FP8 wins everywhere, except that BF16, at 40 us, was chosen in this bucket and mode."""
+    gpu.tune(SQUARE)
+    best = samples.pick(fp8_us, m=bucket[1], problem=Problem(*SQUARE))
+    gpu.store(samples.winner(fp8_us, bucket, n=128, k=128, best=best, beats_baseline=False, mode=mode))
+
+
+@pytest.mark.parametrize(
+    ("bucket", "fp8_us", "m", "expected"),
+    [
+        ((2049, 4096), 39.5, [1, 2049], "bf16"),
+        ((2049, 4096), 39.5, None, "bf16"),
+        ((2049, 4096), 39.5, [1, 4096], "fp8"),
+        ((2049, 4096), 39.5, [1, 2048], "fp8"),
+        ((65, 128), 39.5, None, "fp8"),
+        ((65, 128), 30.0, None, "bf16"),
+        ((65, 128), 30.0, [1, 128], "fp8"),
+    ],
+)
+def test_a_buckets_top_does_not_vouch_for_its_bottom(gpu, bucket, fp8_us, m, expected):
+    store_one_loss(gpu, bucket, fp8_us)
+    assert weights(autotune.convert(stack(SQUARE), m=m)) == [expected]
+
+
+def test_a_budget_is_told_of_a_loss_that_the_stored_times_hide(gpu):
+    store_one_loss(gpu, (2049, 4096), 38.0)
+    summary = autotune.convert(stack(SQUARE), memory_budget=0.6)
+    assert "slower than BF16 at M=2049-4096 (expected, not timed)" in str(summary)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [({}, "fp8"), ({"mode": "eager"}, "bf16"), ({"memory_budget": float("inf")}, "both")],
+)
+def test_the_margin_for_other_cpus_counts_where_it_costs_no_graph_anything(gpu, options, expected):
+    store_one_loss(gpu, (65, 128), 36.0, "eager")
+    assert weights(autotune.convert(stack(SQUARE), **options)) == [expected]
+
+
+@pytest.mark.parametrize(("mode", "expected"), [(None, "bf16"), ("graph", "fp8")])
+def test_eager_times_do_not_count_without_the_cheap_launch(gpu, monkeypatch, mode, expected):
+    monkeypatch.setattr(precedence, "installed_triton", lambda: "3.99.0")
+    gpu.tune(SQUARE)
+    assert weights(autotune.convert(stack(SQUARE), mode=mode)) == [expected]
