@@ -43,7 +43,7 @@ def cases(hidden, width, recipes=("rowwise", "precise", "static", "blockwise")):
     ]
 
 
-every_kernel = pytest.mark.parametrize(("mlp", "config"), cases(512, 128 if INTERPRETED else 384))
+every_kernel = pytest.mark.parametrize(("mlp", "config"), cases(512, 128 if INTERPRETED else 384, RECIPES))
 
 
 class Mlp:
@@ -197,8 +197,13 @@ def test_the_whole_mlp_is_right_and_repeats_exactly_on_any_view(mlp, config):
     for view in (
         x.t().contiguous().t().view(2, 3, -1),
         torch.cat([x[0, :1], x.flatten()])[1:].view(1, 6, -1),
+        x.repeat_interleave(2, 1)[:, ::2].view(1, 2, 3, -1),
     ):
         assert torch.equal(model.runner(view, *model.halves(), model.down, None), y.view(*view.shape))
+    assert torch.equal(
+        model.runner(x[0].expand(6, -1), model.weight, None, model.down, None), y[0].expand(6, -1)
+    )
+    assert worst_row_error(model.runner(x[0], model.weight, None, model.down, None)[None], y[:1]) < 0.02
 
 
 @pytest.mark.parametrize(("mlp", "config"), cases(512, 128, ["rowwise", "blockwise"]))
@@ -208,20 +213,26 @@ def test_float16(mlp, config):
     model.assert_right(model.hidden(x), x)
 
 
-@pytest.mark.parametrize(("mlp", "config"), cases(8192 if INTERPRETED else 28672, 128, ["precise"]))
+@pytest.mark.parametrize(
+    ("mlp", "config"), cases(8192 if INTERPRETED else 28672, 128, ["precise", "blockwise"])
+)
 def test_precise_accumulation_holds_on_positive_data(mlp, config):
     model = Mlp(mlp, config, joined=torch.rand(256, mlp.hidden, device=WHERE).bfloat16() / 1024)
     x = torch.rand(1, mlp.hidden, device=WHERE).bfloat16()
-    assert worst_row_error(model.hidden(x), model.exact(x)) < 0.005
+    # An FP8 output is rounded by up to 1/16, except for each group's largest value, which its scale holds.
+    found, want = (hidden.amax(1, keepdim=True) for hidden in (model.hidden(x), model.exact(x)))
+    assert worst_row_error(found, want) < 0.005
+    assert gives_fp8(config, model.gate_up) or worst_row_error(model.hidden(x), model.exact(x)) < 0.005
 
 
 @needs_gpu
 @pytest.mark.parametrize("recipe", ["rowwise", "blockwise"])
-def test_the_last_rows_are_right_past_two_billion_elements(recipe):
+@pytest.mark.parametrize(("hidden", "width"), [(128, 32768), (8192, 128)], ids=["output", "input"])
+def test_the_last_rows_are_right_past_two_billion_elements(recipe, hidden, width):
     if torch.cuda.mem_get_info()[0] < 10 << 30:
         pytest.skip("needs 10 GB of free GPU memory")
-    mlp = GatedMlp(128, 32768, recipe)
-    x = randn(65_600, 128)
+    mlp = GatedMlp(hidden, width, recipe)
+    x = torch.randn(2**31 // max(hidden, width) + 64, hidden, device=WHERE, dtype=torch.bfloat16)
     for config in gated_configs_for(mlp, DEVICE, DEVICE.has_dependent_launch).values():
         model = Mlp(mlp, config)
         found = model.runner.hidden(x, model.weight, None)
