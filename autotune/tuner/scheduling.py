@@ -134,7 +134,7 @@ class DevicePool:
         if not free:
             return None
         tasks = {task for running in self._running.values() for task in running}
-        ready = [job for job in self.waiting if job.task not in tasks]
+        ready = [job for job in self.waiting if not any(_overlap(job.task, task) for task in tasks)]
         # A problem's buckets go one at a time, to seed each other, while other problems can fill the room.
         busy = set() if self._in_order else {task.problem for task in tasks}
         job = next((job for job in ready if job.task.problem not in busy), None) or _beside(tasks, ready)
@@ -143,6 +143,11 @@ class DevicePool:
         # Where the problem ran last, its weights are still on the GPU and its kernels compiled.
         home = self._home.get(job.task.problem)
         return min(free, key=lambda backend: (len(self._running[backend]), backend is not home)), job
+
+
+def _overlap(one: TuningTask, other: TuningTask) -> bool:
+    """A bucket's job also tunes its halves, so it could do the other's work."""
+    return one.bucket.overlaps(other.bucket) and one.problem == other.problem
 
 
 def _beside(running: Collection[TuningTask], ready: Sequence[Job]) -> Job | None:

@@ -38,3 +38,11 @@ def test_spare_room_is_shared_among_the_problems_and_every_job_runs_once():
         pool.finish(backend, done[-1][1])
         running += pool.assign()
     assert len(set(places(done))) == len(done) == 28
+
+
+def test_a_half_waits_for_the_bucket_that_may_tune_it():
+    backend, problem = FakeBackend(), Problem(4096, 4096)
+    pool = DevicePool([backend], by_problem(problem_weights(problem, 1, [768, 1024]), None))
+    [(_, first)] = pool.assign()
+    pool.finish(backend, first)
+    assert places(pool.assign()) == [(4096, 1024)]
