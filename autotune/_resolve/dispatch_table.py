@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 from autotune._choice import Choice
 from autotune._errors import InputError
 from autotune._resolve.arguments import EXPERT_SIZES, whole_numbers
-from autotune._resolve.buckets import EDGES, RIDGE_M, Bucket
+from autotune._resolve.buckets import EDGES
 from autotune._resolve.memo import until_reload
 from autotune._resolve.precedence import (
-    Span,
     as_it_runs,
     illegal_picks,
     launch_outlasts,
@@ -37,11 +35,6 @@ MODES = ("graph", "eager")
 # Roughly what an H100 gets through in BF16 in a microsecond.
 _WEIGHTS_PER_US = 1.5e6
 _PRODUCTS_PER_US = 3.7e8
-
-# These cut each bucket from 257-512 to 2049-4096 into quarters.
-_FINE_EDGES = tuple(
-    edge * quarters // 4 for edge in EDGES if RIDGE_M <= edge <= 2048 for quarters in (5, 6, 7)
-)
 
 _MAX_SIZE = 2**128  # so that a product of sizes still fits a float
 
@@ -102,22 +95,11 @@ def dispatch_table(problem: AnyProblem, device: Device | None, mode: str, fallba
     stored = [] if device is None else sources().winners(problem, device, mode)
     usable = {id(w): entry for w in stored if (entry := _stored_entry(w, problem, device, fallback))}
     found = spans((winner for winner in stored if id(winner) in usable), cuts=EDGES)
-    if isinstance(problem, Problem) and device is not None and device.has_fp8:
-        found = [part for span in found for part in _cut_for_defaults(span)]
     entries = (
         usable[id(winner)] if winner else _guessed_entry(problem, m_max or m_min, device, mode, fallback)
         for (m_min, m_max), winner in found
     )
     return DispatchTable(tuple(span.bucket.m for span in found[:-1]), tuple(entries))
-
-
-def _cut_for_defaults(span: Span) -> list[Span]:
-    """A tile that fills the GPU at the top of a bucket can be a third slower than the best at its bottom."""
-    m_min, m_max = span.bucket
-    if span.winner or m_max is None:
-        return [span]
-    tops = [*(edge for edge in _FINE_EDGES if m_min <= edge < m_max), m_max]
-    return [Span(Bucket(below + 1, top), None) for below, top in pairwise([m_min - 1, *tops])]
 
 
 def stored_configs(

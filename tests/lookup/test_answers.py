@@ -266,9 +266,9 @@ def test_a_few_tokens_on_a_small_untuned_layer_take_one_launch(m, kernel):
     assert autotune.lookup(m, 2048, 1368, gpu="h100").kernel == kernel
 
 
-@pytest.mark.parametrize("recipe", ["rowwise", "blockwise"])
-def test_an_untuned_tile_is_fitted_to_a_quarter_of_a_bucket(recipe):
-    """The tile for M=1024 would leave a third of the SMs idle at 513."""
-    configs = [autotune.lookup(m, 4096, 4096, gpu="h100", recipe=recipe).config for m in (513, 640, 1024)]
-    assert configs[0] == configs[1] != configs[2]
-    assert -(-640 // configs[0]["block_m"]) * -(-4096 // configs[0]["block_n"]) > 0.8 * 132
+@pytest.mark.parametrize(("n", "k"), [(2304, 4096), (2048, 1368)])
+def test_a_warm_up_at_each_power_of_two_reaches_every_untuned_config(n, k):
+    def configs(ms):
+        return {str(autotune.lookup(m, n, k, gpu="h100")) for m in ms}
+
+    assert configs(range(1, 5000)) == configs(1 << power for power in range(14))

@@ -56,7 +56,7 @@ def fp8_should_win(problem: Problem, m: int) -> bool:
     # Quantizing costs as much for any N, and storing the output as much for any K.
     if problem.k < 1024 or m <= 128:
         return problem.k >= 1024 and problem.n >= 512
-    narrowest = 2048 if problem.blockwise else 1024 if m <= 1024 else 1280
+    narrowest = 1024 if m <= 1024 and not problem.blockwise else 1280
     return problem.n * problem.k >= 4 << 20 and problem.n >= narrowest
 
 

@@ -14,7 +14,7 @@ MARGIN = 1.03
 _CLEAR_GAIN = 1.1
 _KEPT_SHARE = 0.8
 
-# A bucket whose bottom is above this share of its top is too narrow to split.
+# A bucket is narrow if its bottom is above this share of its top.
 _NARROW = 0.75
 # A config that takes at most this many times as long as the baseline is level with it.
 _LEVEL = 1.02
