@@ -28,7 +28,7 @@ from autotune_kernels.triton_releases import has_cheap_launch
 ORIGINS: tuple[Source, ...] = ("tuned", "shipped", "replayed")
 
 # Through Triton's ordinary launch a layer costs the host about 40 us, and twice that on a slow CPU.
-_ORDINARY_LAUNCHES_US = 80
+ORDINARY_LAUNCHES_US = 80
 
 
 class Span(NamedTuple):
@@ -171,7 +171,7 @@ def why_steps_aside(winner: Winner) -> str:
 def launch_outlasts(baseline_us: float) -> bool:
     """Whether the installed Triton has no cheap launch, and its ordinary one may take longer than this."""
     installed = installed_triton()
-    return baseline_us < _ORDINARY_LAUNCHES_US and installed is not None and not has_cheap_launch(installed)
+    return baseline_us < ORDINARY_LAUNCHES_US and installed is not None and not has_cheap_launch(installed)
 
 
 def without_split_buckets(winners: Sequence[Winner]) -> list[Winner]:

@@ -13,7 +13,7 @@ import torch
 from autotune._choice import Choice
 from autotune._resolve.buckets import RIDGE_M, Bucket
 from autotune._resolve.dispatch_table import DispatchTable
-from autotune._resolve.precedence import launch_outlasts
+from autotune._resolve.precedence import ORDINARY_LAUNCHES_US, launch_outlasts
 from autotune.conversion.usage import Mix
 from autotune.runtime.dispatch import look_up, modes_of, pin, spans
 from autotune.runtime.handle import Handle
@@ -39,8 +39,8 @@ class RangeChoices(NamedTuple):
     bucket: Bucket
     best: Choice
     fp8: Choice
-    hides_loss: bool = False
-    """Whether FP8 may lose by more than the stored times show."""
+    hidden_loss_us: float = 0.0
+    """An estimate of what FP8 loses at an M, or on a host, that the stored times are not from."""
 
     @property
     def seems_to_win(self) -> bool:
@@ -50,16 +50,16 @@ class RangeChoices(NamedTuple):
 
     @property
     def is_untimed_loss(self) -> bool:
-        unknown = self.hides_loss or self.fp8.time_us is None or self.best.time_us is None
-        return unknown and self.best.precision != "fp8"
+        return self.best.precision != "fp8" and (self.fp8.time_us is None or self.best.time_us is None)
 
     @property
     def loss_us(self) -> float:
         """What a call loses if the layer has no 16-bit weight."""
         if self.best.precision == "fp8":
             return 0.0
-        timed_us = (self.fp8.time_us or 0.0) - (self.best.time_us or math.inf)
-        return max(timed_us, _UNTIMED_LOSS_US if self.is_untimed_loss else 0.0)
+        if self.fp8.time_us is None or self.best.time_us is None:
+            return _UNTIMED_LOSS_US
+        return max(self.fp8.time_us - self.best.time_us, self.hidden_loss_us)
 
     @property
     def saving_us(self) -> float:
@@ -103,26 +103,29 @@ class Plan:
             best, fp8 = (self._look_up(mode, fallback) for fallback in (True, False))
             for m_min, m_max in spans([*best.edges, *fp8.edges]):
                 span = RangeChoices(mode, Bucket(m_min, m_max), best.at(m_min).choice, fp8.at(m_min).choice)
-                ranges.append(self._narrowed(span, span.bucket))
+                ranges.append(self._at(span, m_min))
         return ranges
 
-    def _narrowed(self, span: RangeChoices, part: Bucket) -> RangeChoices:
-        """The range as it counts for calls in a part of it.
+    def _at(self, span: RangeChoices, m: int) -> RangeChoices:
+        """The range as it counts for calls at this M.
 
         A winner stores only the times at the top of its bucket, on the host that tuned it.
         """
-        if span.best.precision == "fp8" or (bf16_us := span.best.bf16_us) is None:
+        fp8_us, bf16_us, top = span.fp8.time_us, span.best.bf16_us, span.bucket.m
+        if span.best.precision == "fp8" or fp8_us is None or bf16_us is None:
             return span
-        if span.mode == "eager" and (span.best.reason or launch_outlasts(bf16_us)):
-            hides_loss = True  # it was timed with a cheap launch, which this Triton lacks
-        elif span.mode == "eager" and self.mode is None:
-            # FP8 may lack only the margin for other CPUs, and staying in BF16 would slow every graph.
-            hides_loss = False
-        elif part.m_min == span.bucket.m:
-            hides_loss = span.seems_to_win and span.mode == "eager"
+        is_eager = span.mode == "eager"
+        # Below the top, BF16 gets faster with M. An FP8 tile that was chosen for the top may not.
+        bf16_here_us = bf16_us * min(max(m, RIDGE_M) / max(top, RIDGE_M), 1)
+        if is_eager and launch_outlasts(bf16_here_us):
+            lost_us = max(fp8_us, ORDINARY_LAUNCHES_US) - bf16_here_us
+        elif is_eager and self.mode is None:
+            lost_us = 0.0  # FP8 may lack only the margin for other CPUs, and BF16 would slow every graph
+        elif span.seems_to_win and (is_eager or m != top):
+            lost_us = max(fp8_us - bf16_here_us, _UNTIMED_LOSS_US)
         else:
-            hides_loss = span.seems_to_win or span.bucket.m > RIDGE_M
-        return span._replace(hides_loss=hides_loss)
+            lost_us = max(fp8_us - bf16_here_us, 0.0)
+        return span._replace(hidden_loss_us=lost_us)
 
     @cached_property
     def _cases(self) -> list[list[tuple[RangeChoices, float]]]:
@@ -132,7 +135,7 @@ class Plan:
             return [[(span, 1 / max(span.bucket.m / RIDGE_M, 1))] for span in self.ranges]
         return [
             [
-                (self._narrowed(span, Bucket(m, m)), calls)
+                (self._at(span, m), calls)
                 for m, calls in mix
                 for span in self.ranges
                 if span.mode == mode and span.bucket.covers(m)

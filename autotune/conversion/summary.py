@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 
 from torch import nn
@@ -154,7 +155,14 @@ def reason_for(weights: Weights | None, plan: Plan) -> str:
         return "each is faster at some M"
     if not plan.wins_in_fp8:
         return "BF16 is the choice at every M that it runs"
-    return f"FP8 alone would lose over {MAX_LOSS:.0%}, and there is no room for both"
+    reason = f"FP8 alone would lose over {MAX_LOSS:.0%}, and there is no room for both"
+    if (
+        plan.mode is None
+        and (graphed := replace(plan, mode="graph")).wins_in_fp8
+        and not graphed.needs_16_bits
+    ):
+        return f'{reason}; with mode="graph" it would be FP8'
+    return reason
 
 
 def _lines(summary: Summary) -> Iterator[str]:
@@ -231,10 +239,11 @@ def _why(choice: Choice) -> str:
 
 
 def _loss(ranges: Sequence[RangeChoices]) -> str:
-    if any(span.is_untimed_loss for span in ranges):
+    timed = [(span.fp8.time_us or 0.0, span.best.time_us or math.inf, span.loss_us) for span in ranges]
+    if (worst := max(fp8_us / bf16_us for fp8_us, bf16_us, _ in timed) - 1) <= 0:
         return "expected, not timed"
-    ratios = [c.fp8.time_us / c.best.time_us for c in ranges if c.fp8.time_us and c.best.time_us]
-    return f"by up to {max(ratios) - 1:.0%}"
+    is_all = all(lost_us <= fp8_us - bf16_us for fp8_us, bf16_us, lost_us in timed)
+    return f"by up to {worst:.0%}" if is_all else f"by up to {worst:.0%} where it was timed"
 
 
 def _extent(ranges: Iterable[RangeChoices]) -> str:

@@ -188,10 +188,22 @@ def test_a_buckets_top_does_not_vouch_for_its_bottom(gpu, bucket, fp8_us, m, exp
     assert weights(autotune.convert(stack(SQUARE), m=m)) == [expected]
 
 
-def test_a_budget_is_told_of_a_loss_that_the_stored_times_hide(gpu):
+@pytest.mark.parametrize(("decode_calls", "expected"), [(1000, "fp8"), (1, "bf16")])
+def test_a_hidden_loss_is_weighed_by_its_recorded_calls(gpu, tmp_path, decode_calls, expected):
     store_one_loss(gpu, (2049, 4096), 38.0)
+    shapes = [{"n": 128, "k": 128, "m": m, "calls": calls} for m, calls in ((1, decode_calls), (2049, 10))]
+    path = tmp_path / "traffic.json"
+    path.write_text(json.dumps({"format": "fp8-autotune-traffic", "version": 1, "shapes": shapes}))
+    assert weights(autotune.convert(stack(SQUARE), traffic=path)) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("fp8_us", "amount"), [(38.0, "expected, not timed"), (44.0, "by up to 10% where it was timed")]
+)
+def test_a_budget_is_told_of_a_loss_that_the_stored_times_hide(gpu, fp8_us, amount):
+    store_one_loss(gpu, (2049, 4096), fp8_us)
     summary = autotune.convert(stack(SQUARE), memory_budget=0.6)
-    assert "slower than BF16 at M=2049-4096 (expected, not timed)" in str(summary)
+    assert f"slower than BF16 at M=2049-4096 ({amount})" in str(summary)
 
 
 @pytest.mark.parametrize(
@@ -207,4 +219,6 @@ def test_the_margin_for_other_cpus_counts_where_it_costs_no_graph_anything(gpu, 
 def test_eager_times_do_not_count_without_the_cheap_launch(gpu, monkeypatch, mode, expected):
     monkeypatch.setattr(precedence, "installed_triton", lambda: "3.99.0")
     gpu.tune(SQUARE)
-    assert weights(autotune.convert(stack(SQUARE), mode=mode)) == [expected]
+    summary = autotune.convert(stack(SQUARE), mode=mode)
+    assert weights(summary) == [expected]
+    assert ('with mode="graph" it would be FP8' in reasons(summary)["0"]) == (mode is None)
