@@ -156,13 +156,10 @@ class RunnerTable:
         self, tables: Sequence[Table], runner: Callable[[Range], Runner | None], index: int | None
     ) -> None:
         """`index` is that of the CUDA device."""
-        self._index = index
+        self._runner, self._index = runner, index
         ranges = spans(span.m_max for table in tables for span in table if span.m_max)
         self.edges = [m_max for _, m_max in ranges if m_max]
-        self._spans, self._runner = (
-            [(range_at(tables[0], m), range_at(tables[-1], m)) for m, _ in ranges],
-            runner,
-        )
+        self._spans = [(range_at(tables[0], m), range_at(tables[-1], m)) for m, _ in ranges]
         self._choose()
 
     def _choose(self) -> None:
