@@ -54,6 +54,10 @@ class Bucket(NamedTuple):
         for half in reversed(self.halves):
             yield from half.parts()
 
+    def share_at(self, m: int) -> float:
+        """About what share of its time at the top a 16-bit layer takes at this M."""
+        return max(m, RIDGE_M) / max(self.m, RIDGE_M)
+
     def covers(self, m: int) -> bool:
         return self.m_min <= m <= (self.m_max or m)
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from autotune._choice import Source
-from autotune._resolve.buckets import RIDGE_M, Bucket
+from autotune._resolve.buckets import Bucket
 from autotune._resolve.records import (
     as_device,
     bucket_of,
@@ -162,7 +162,7 @@ def why_steps_aside(winner: Winner) -> str:
     """Why the baseline serves although it lost an eager comparison. Empty if the winner stands."""
     if winner.mode != "eager" or not winner.beats_baseline or not operation_for(winner.key).served:
         return ""
-    share_at_bottom = max(winner.m_min, RIDGE_M) / max(bucket_of(winner).m, RIDGE_M)
+    share_at_bottom = bucket_of(winner).share_at(winner.m_min)
     if launch_outlasts(winner.baseline_us * share_at_bottom) and has_cheap_launch(winner.provenance.triton):
         return "FP8 won only with a cheap launch, which this release of Triton does not allow"
     return ""

@@ -116,7 +116,7 @@ class Plan:
             return span
         is_eager = span.mode == "eager"
         # Below the top, BF16 gets faster with M. An FP8 tile that was chosen for the top may not.
-        bf16_here_us = bf16_us * min(max(m, RIDGE_M) / max(top, RIDGE_M), 1)
+        bf16_here_us = bf16_us * min(span.bucket.share_at(m), 1)
         if is_eager and launch_outlasts(bf16_here_us):
             lost_us = max(fp8_us, ORDINARY_LAUNCHES_US) - bf16_here_us
         elif is_eager and self.mode is None:

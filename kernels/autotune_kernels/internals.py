@@ -62,7 +62,7 @@ def is_capturing(index: int | None) -> bool:
     Asking the driver takes a microsecond or two, so it is not asked about the default stream. That one has
     the handle 0, and cannot be captured.
     """
-    if index is not None and not torch._C._cuda_getCurrentRawStream(index):
+    if index is not None and not raw_stream(index):
         return False
     return torch.cuda.is_current_stream_capturing()
 
