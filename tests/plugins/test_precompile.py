@@ -1,8 +1,11 @@
 """Compiling at start-up, with real workers and no GPU."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import pytest
+from filelock import FileLock
 
 from autotune.engines.plugins import precompile as module
 from autotune.engines.plugins.precompile import precompile
@@ -32,6 +35,23 @@ def test_kernels_are_compiled_once_for_both_inputs_and_a_warm_start_has_no_worke
     for change in ({"bias": True}, {"dtype": "float16"}, {"k": 512}):
         with pytest.raises(pytest.fail.Exception):
             precompile([handle("gemv", problem=replace(PROBLEM, **change))], quantized=True)
+
+
+@pytest.mark.parametrize(("other", "waits"), [("gemv", True), ("swapped", False)])
+def test_only_an_engine_that_needs_the_same_kernels_waits_for_another(other, waits, monkeypatch, tmp_path):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(module, "FileLock", partial(FileLock, blocking=False))
+    compiled = []
+
+    def compile_while_another_starts(jobs, *_):
+        compiled.extend(config.kernel for _, config in jobs.values())
+        if len(compiled) == 1:
+            with ThreadPoolExecutor(1) as thread:
+                thread.submit(precompile, [handle(other)], quantized=True).result()
+
+    monkeypatch.setattr(module, "_compile", compile_while_another_starts)
+    precompile([handle("gemv")], quantized=True)
+    assert compiled == (["gemv"] if waits else ["gemv", other])
 
 
 def test_a_cache_that_cannot_be_written_is_left_alone(monkeypatch, tmp_path):

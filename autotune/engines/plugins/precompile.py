@@ -25,8 +25,14 @@ from autotune_kernels.plans import compile_plan
 from autotune_kernels.problem import Problem
 
 
-class BothInputsCompiler(Compiler):
-    """Runs in a worker process. It also compiles each config for input that a producer has quantized."""
+class StartupCompiler(Compiler):
+    """Runs in a worker process, while the engine waits."""
+
+    niceness = 0
+
+
+class BothInputsCompiler(StartupCompiler):
+    """It also compiles each config for input that a producer has quantized."""
 
     def compile(self, problem: AnyProblem, m: int, config: Config) -> Outcome | None:
         failure = super().compile(problem, m, config)
@@ -63,21 +69,25 @@ def precompile(
             return
         folder.mkdir(parents=True, exist_ok=True)
         # Tensor-parallel ranks need the same kernels. The first compiles them, and the others find them done.
-        with FileLock(folder / "lock"):
+        # Another model's engine has another lock, and does not wait.
+        with FileLock(folder / f"{_digest(sorted(marker.name for marker in jobs))}.lock"):
             _compile({marker: job for marker, job in jobs.items() if not marker.exists()}, gpu, quantized)
 
 
 def _marker(problem: AnyProblem, config: Config, gpu: Device | None, quantized: bool) -> str:
     operation = operation_of(problem)
     key = operation.compile_key(problem, 1, config)
-    identity = key, operation.source_hash(config.kernel), version("triton"), gpu, quantized
+    return _digest((key, operation.source_hash(config.kernel), version("triton"), gpu, quantized))
+
+
+def _digest(identity: object) -> str:
     return hashlib.sha256(repr(identity).encode()).hexdigest()
 
 
 def _compile(jobs: dict[Path, tuple[AnyProblem, Config]], gpu: Device, quantized: bool) -> None:
     if not jobs:
         return
-    compiler = BothInputsCompiler if quantized else Compiler
+    compiler = BothInputsCompiler if quantized else StartupCompiler
     with closing(CompilePool(gpu, f"{compiler.__module__}:{compiler.__name__}")) as pool:
         results = {marker: pool.submit(problem, 1, config) for marker, (problem, config) in jobs.items()}
         for marker, result in results.items():

@@ -16,8 +16,10 @@ from autotune_kernels.operations.spec import AnyProblem
 
 
 class Compiler:
+    niceness = 10  # the process that takes the times comes first
+
     def __init__(self, device: Device) -> None:
-        os.nice(10)  # the process that takes the times comes first
+        os.nice(self.niceness)
         self._device = device
         compile_only_for(device)
 
