@@ -26,8 +26,10 @@ class TuningResult(NamedTuple):
     outcomes: Mapping[int, Mapping[Config, Outcome]]
     """Those of the baseline and the finalists at each M, the top of the bucket first."""
 
-    def time_us(self, config: Config) -> float:
-        return times(next(iter(self.outcomes.values())))[config]
+    @property
+    def times_us(self) -> Mapping[Config, float]:
+        """At the top of the bucket."""
+        return times(next(iter(self.outcomes.values())))
 
 
 def comparison_points(problem: AnyProblem, bucket: Bucket) -> list[int]:
@@ -39,19 +41,33 @@ def rebenchmark(
     backend: BenchmarkBackend,
     problem: AnyProblem,
     bucket: Bucket,
-    mode: Mode,
     searched: Mapping[Config, float],
-    incumbent: Config | None,
-) -> TuningResult:
-    """`searched` has the search's times, fastest first."""
+    incumbents: Mapping[Mode, Config | None],
+) -> dict[Mode, TuningResult]:
+    """A result for each mode of `incumbents`. `searched` has the search's times, fastest first."""
     operation, ms = operation_of(problem), comparison_points(problem, bucket)
-    finalists = operation.finalists(problem, ms, backend.device, mode, searched)
     # The best portable config is always timed, so that there is a runner-up.
     portable = next(filter(operation.is_portable, searched), None)
-    configs = [*finalists, *filter(None, [portable, incumbent])]
-    outcomes, survivors = _compare_at(backend, problem, ms, mode, configs)
-    comparison = comparison_of(outcomes, operation.baseline, survivors, incumbent)
-    return TuningResult(operation.select(problem, backend.device, comparison), outcomes)
+    results: dict[Mode, TuningResult] = {}
+    for mode, incumbent in incumbents.items():
+        finalists = operation.finalists(problem, ms, backend.device, mode, searched)
+        configs = [*finalists, *filter(None, [portable, incumbent])]
+        outcomes, survivors = _compare_at(backend, problem, ms, mode, configs)
+        comparison = comparison_of(outcomes, operation.baseline, survivors, incumbent)
+        if mode == "eager" and (graphed := results.get("graph")):
+            known = {**searched, **graphed.times_us}
+            if unknown := [config for config in survivors if config not in known]:
+                known |= gpu_times(backend, problem, bucket.m, unknown)
+            comparison = comparison._replace(gpu_us=known)
+        results[mode] = TuningResult(operation.select(problem, backend.device, comparison), outcomes)
+    return results
+
+
+def gpu_times(
+    backend: BenchmarkBackend, problem: AnyProblem, m: int, configs: Iterable[Config]
+) -> Mapping[Config, float]:
+    """Theirs and the baseline's in a CUDA graph, where the host's work hides none of the GPU's."""
+    return times(backend.compare(problem, m, "graph", [operation_of(problem).baseline, *configs]) or {})
 
 
 def comparison_of(

@@ -71,10 +71,8 @@ class TaskTuner:
 
         outcomes = self._search(task, trials, space, known, is_half)
         searched = times(outcomes)
-        results = {
-            mode: rebenchmark(backend, *task, mode, searched, history.incumbent(*task, mode))
-            for mode in modes_of(backend, problem)
-        }
+        incumbents = {mode: history.incumbent(*task, mode) for mode in modes_of(backend, problem)}
+        results = rebenchmark(backend, *task, searched, incumbents)
         if not searched and OUT_OF_MEMORY in outcomes.values():
             raise NoResult(f"{task.operation.config_title} could not be timed: {OUT_OF_MEMORY.detail}")
         history.add_winners(problem, bucket, results)

@@ -12,12 +12,12 @@ from autotune._resolve.records import bucket_of, config_of, is_timed_as_today, p
 from autotune.tuner.backends.base import BenchmarkBackend
 from autotune.tuner.run import Run
 from autotune.tuner.scheduling import by_problem
-from autotune.tuner.selection import comparison_of
+from autotune.tuner.selection import comparison_of, gpu_times
 from autotune.tuner.task import TuningTask
 from autotune_db.records import Winner
 from autotune_db.store import Store
 from autotune_kernels.operations import operation_of
-from autotune_kernels.operations.selection import MARGIN
+from autotune_kernels.operations.selection import MARGIN, Comparison
 
 Result = Literal["holds", "improved", "regressed", "unchecked"]
 
@@ -96,10 +96,16 @@ def _check(backend: BenchmarkBackend, winner: Winner, tolerance: float) -> Findi
         best_us / winner.best.time_us,
         (best_us / baseline_us) / (winner.best.time_us / winner.baseline_us),
     )
+
+    def with_gpu_times() -> Comparison:
+        if winner.mode == "graph":
+            return comparison
+        return comparison._replace(gpu_us=gpu_times(backend, problem, bucket.m, stored[:1]))
+
     result: Result = "holds"
     reason = ""
     if not winner.beats_baseline:
-        if gain > MARGIN * (1 + tolerance) and comparison.beats_baseline(stored[0]):
+        if gain > MARGIN * (1 + tolerance) and with_gpu_times().beats_baseline(stored[0]):
             result, reason = "improved", f"{operation.config_title} now beats {title}"
     elif gain * MARGIN < 1:
         result, reason = "regressed", f"{gain:.2f}x {title} at M={worst_m}"
@@ -107,8 +113,8 @@ def _check(backend: BenchmarkBackend, winner: Winner, tolerance: float) -> Findi
         result, reason = "regressed", f"its runner-up is {runner_up_gain:.2f}x {title} at M={runner_up_m}"
     elif not is_timed_as_today(winner):
         # Its stored times are of another kind, and it was picked with no margin for other CPUs.
-        if not comparison.holds_on_slower_host(stored[0]):
-            result, reason = "regressed", f"it could lose to {title} on a slower CPU"
+        if not with_gpu_times().holds_on_other_hosts(stored[0]):
+            result, reason = "regressed", f"it could lose to {title} on another CPU"
     elif min(slowdowns) > 1 + tolerance:
         result, reason = "regressed", f"{slowdowns[0] - 1:.0%} slower"
     elif max(slowdowns) < 1 / (1 + tolerance):

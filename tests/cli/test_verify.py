@@ -141,6 +141,36 @@ def test_fp8_does_not_now_beat_bf16_if_it_would_lose_on_a_slower_host(cli, gpu, 
     assert {f["winner"]["mode"]: f["result"] for f in findings} == {"graph": "holds", "eager": result}
 
 
+def with_kernel(kernel_us):
+    """On this host BF16's launch takes longer than its kernel, and than FP8's."""
+
+    def cost(config, m, mode):
+        gpu_us, host_us = (10.0, 20.0) if config == BF16 else (kernel_us, 8.0)
+        return Outcome("ok", max(gpu_us, host_us), host_us=host_us) if mode == "eager" else gpu_us
+
+    return cost
+
+
+def eager_result(cli, exit_code=0):
+    findings = json.loads(cli("verify --json", exit_code=exit_code).stdout)["findings"]
+    return next(finding["result"] for finding in findings if finding["winner"]["mode"] == "eager")
+
+
+@pytest.mark.parametrize(("kernel_us", "result"), [(15.0, "holds"), (9.0, "improved")])
+def test_fp8_does_not_now_beat_bf16_if_it_would_lose_on_a_faster_host(cli, gpu, kernel_us, result):
+    run_on(FakeBackend(with_kernel(15.0)), database_location(), trials=5)
+    gpu(with_kernel(kernel_us))
+    assert eager_result(cli) == result
+
+
+@pytest.mark.parametrize(("kernel_us", "result"), [(15.0, "regressed"), (9.0, "holds")])
+def test_an_earlier_releases_eager_winner_must_hold_on_a_faster_host(cli, gpu, kernel_us, result):
+    earlier = BackToBackBackend(lambda config, m, mode: 20.0 if config == BF16 else 9.0)
+    run_on(earlier, database_location(), trials=5)
+    gpu(with_kernel(kernel_us))
+    assert eager_result(cli, exit_code=int(result == "regressed")) == result
+
+
 @pytest.mark.parametrize("loses_at", [16, 9])
 def test_a_runner_up_that_would_serve_and_now_loses_to_bf16_is_a_regression(cli, gpu, loses_at):
     def cost(config, m, mode):

@@ -5,10 +5,11 @@ import random
 import pytest
 
 import autotune
-from autotune._resolve.buckets import Bucket
+from autotune._resolve.buckets import Bucket, standard_bucket
 from autotune._resolve.records import bucket_of, config_of
 from autotune.report.winners import winners_report
 from autotune.tuner.backends.base import Outcome
+from autotune.tuner.selection import rebenchmark
 from autotune_kernels.config import BF16, Config
 from autotune_kernels.device import SHORT_NAMES
 from autotune_kernels.operations.dense import DENSE
@@ -180,6 +181,39 @@ def test_an_eager_winner_must_hold_on_a_slower_host(bf16, fp8, precision, db):
 
     run_on(FakeBackend(cost), db)
     assert (choice(16).precision, choice(16, mode="eager").precision) == ("fp8", precision)
+
+
+@pytest.mark.parametrize(
+    ("bf16_host_us", "kernel_us", "precision"),
+    [
+        (19.2, 17.3, "bf16"),  # only BF16's launch hides the slow kernel
+        (19.2, 10.0, "fp8"),
+        (30.0, 14.0, "fp8"),  # that launch would hide it on a faster host too
+        (30.0, 17.3, "bf16"),
+    ],
+)
+def test_an_eager_winner_must_hold_on_a_faster_host(bf16_host_us, kernel_us, precision, db):
+    def cost(config, m, mode):
+        gpu_us, host_us = (10.2, bf16_host_us) if config == BF16 else (kernel_us, 9.0)
+        return Outcome("ok", max(gpu_us, host_us), host_us=host_us) if mode == "eager" else gpu_us
+
+    run_on(FakeBackend(cost), db)
+    assert choice(16, mode="eager").precision == precision
+
+
+def test_an_eager_incumbent_that_the_search_did_not_time_must_hold_on_a_faster_host():
+    incumbent, searched = (
+        Config(name, FAMILIES[name].guess(PROBLEM, 16, SHORT_NAMES["h100"])) for name in ("sliced", "tiled")
+    )
+    gpu_and_host_us = {BF16: (10.0, 20.0), incumbent: (17.0, 9.0), searched: (8.0, 30.0)}
+
+    def cost(config, m, mode):
+        gpu_us, host_us = gpu_and_host_us[config]
+        return Outcome("ok", max(gpu_us, host_us), host_us=host_us) if mode == "eager" else gpu_us
+
+    incumbents = {"graph": None, "eager": incumbent}
+    results = rebenchmark(FakeBackend(cost), PROBLEM, standard_bucket(16), {searched: 8.0}, incumbents)
+    assert [result.selection.beats_baseline for result in results.values()] == [True, False]
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,8 @@ _LEVEL = 1.02
 # to another the ratio of the two has been seen to move by 1.38.
 _SLOWER_HOST = 2.0
 _SLOWER_HOST_FOR_BASELINE = 1.4
+# A slow CPU also hides a slow kernel behind the baseline's launch, which a CPU this many times as fast shows.
+_FASTER_HOST = 2.0
 
 
 class Comparison(NamedTuple):
@@ -37,14 +39,16 @@ class Comparison(NamedTuple):
     incumbent: Config | None
     host_us: Mapping[tuple[int, Config], float] = {}
     """The host's part of each time, by M and config. A CUDA graph has none."""
+    gpu_us: Mapping[Config, float] = {}
+    """For eager calls: the times in a CUDA graph, at the top of the bucket."""
 
     @property
     def top(self) -> Mapping[Config, float]:
         return next(iter(self.times_us.values()))
 
     def beats_baseline(self, config: Config) -> bool:
-        """Whether a survivor is faster at every M, here and on a slower host."""
-        return self._least_gain(config) >= MARGIN and self.holds_on_slower_host(config)
+        """Whether a survivor is faster at every M, here and on other hosts."""
+        return self._least_gain(config) >= MARGIN and self.holds_on_other_hosts(config)
 
     def gains_and_never_loses(self, config: Config) -> bool:
         """Whether it is clearly faster at the top of a narrow bucket, and at least level below."""
@@ -52,10 +56,20 @@ class Comparison(NamedTuple):
             min(self.times_us) > _NARROW * max(self.times_us)
             and self.top[self.baseline] >= _CLEAR_GAIN * self.top[config]
             and self._least_gain(config) * _LEVEL >= 1
-            and self.holds_on_slower_host(config)
+            and self.holds_on_other_hosts(config)
         )
 
-    def holds_on_slower_host(self, config: Config) -> bool:
+    def holds_on_other_hosts(self, config: Config) -> bool:
+        return self._holds_on_slower_host(config) and self._holds_on_faster_host(config)
+
+    def _holds_on_faster_host(self, config: Config) -> bool:
+        if not {config, self.baseline} <= self.gpu_us.keys():
+            return True
+        launch_us = self.host_us.get((max(self.times_us), self.baseline), 0.0) / _FASTER_HOST
+        ours_us = min(self.gpu_us[config], self.top[config])  # the graph may have met a throttled card
+        return ours_us <= _LEVEL * max(self.gpu_us[self.baseline], launch_us)
+
+    def _holds_on_slower_host(self, config: Config) -> bool:
         for m, at in self.times_us.items():
             ours, theirs = (self.host_us.get((m, one), 0.0) for one in (config, self.baseline))
             if ours * _SLOWER_HOST > max(at[self.baseline], theirs * _SLOWER_HOST_FOR_BASELINE):
