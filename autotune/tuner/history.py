@@ -195,7 +195,7 @@ class TuningHistory:
             if config is None:
                 return None
             kernel_hash = self._backend.kernel_hash(problem, config.kernel)
-            return Pick(config.kernel, config.params, kernel_hash, result.times_us[config])
+            return Pick(config.kernel, config.params, kernel_hash, result.time_us(config))
 
         return Winner(
             self._gpu,
@@ -203,7 +203,7 @@ class TuningHistory:
             *bucket,
             mode,
             result.selection.beats_baseline,
-            result.times_us[operation_of(problem).baseline],
+            result.time_us(operation_of(problem).baseline),
             pick(result.selection.best),
             pick(result.selection.runner_up),
             self._dated(self.winner(problem, bucket, mode)),

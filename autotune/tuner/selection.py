@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from autotune._resolve.buckets import Bucket
-from autotune.tuner.backends.base import BenchmarkBackend, Outcome, times
+from autotune.tuner.backends.base import BenchmarkBackend, Outcome, modes_of, times
 from autotune_db.records import Mode
 from autotune_kernels.config import Config
 from autotune_kernels.operations import operation_of
@@ -26,10 +26,8 @@ class TuningResult(NamedTuple):
     outcomes: Mapping[int, Mapping[Config, Outcome]]
     """Those of the baseline and the finalists at each M, the top of the bucket first."""
 
-    @property
-    def times_us(self) -> Mapping[Config, float]:
-        """At the top of the bucket."""
-        return times(next(iter(self.outcomes.values())))
+    def time_us(self, config: Config) -> float:
+        return times(next(iter(self.outcomes.values())))[config]
 
 
 def comparison_points(problem: AnyProblem, bucket: Bucket) -> list[int]:
@@ -54,20 +52,28 @@ def rebenchmark(
         configs = [*finalists, *filter(None, [portable, incumbent])]
         outcomes, survivors = _compare_at(backend, problem, ms, mode, configs)
         comparison = comparison_of(outcomes, operation.baseline, survivors, incumbent)
-        if mode == "eager" and (graphed := results.get("graph")):
-            known = {**searched, **graphed.times_us}
-            if unknown := [config for config in survivors if config not in known]:
-                known |= gpu_times(backend, problem, bucket.m, unknown)
-            comparison = comparison._replace(gpu_us=known)
+        if mode == "eager":
+            graphed = results["graph"].outcomes if "graph" in results else {}
+            comparison = with_gpu_times(backend, problem, comparison, graphed)
         results[mode] = TuningResult(operation.select(problem, backend.device, comparison), outcomes)
     return results
 
 
-def gpu_times(
-    backend: BenchmarkBackend, problem: AnyProblem, m: int, configs: Iterable[Config]
-) -> Mapping[Config, float]:
-    """Theirs and the baseline's in a CUDA graph, where the host's work hides none of the GPU's."""
-    return times(backend.compare(problem, m, "graph", [operation_of(problem).baseline, *configs]) or {})
+def with_gpu_times(
+    backend: BenchmarkBackend,
+    problem: AnyProblem,
+    eager: Comparison,
+    graphed: Mapping[int, Mapping[Config, Outcome]],
+) -> Comparison:
+    """Adds the times in a CUDA graph: those of `graphed`, and new ones where they could change the choice."""
+    if "graph" not in modes_of(backend, problem):
+        return eager
+    gpu_us = {m: times(graphed.get(m, {})) for m in eager.times_us}
+    for m, known in gpu_us.items():
+        so_far = eager._replace(gpu_us={m: known})
+        if doubtful := [c for c in eager.survivors if c not in known and not so_far.holds_on_faster_host(c)]:
+            known |= times(backend.compare(problem, m, "graph", [eager.baseline, *doubtful]) or {})
+    return eager._replace(gpu_us=gpu_us)
 
 
 def comparison_of(

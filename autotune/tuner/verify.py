@@ -12,7 +12,7 @@ from autotune._resolve.records import bucket_of, config_of, is_timed_as_today, p
 from autotune.tuner.backends.base import BenchmarkBackend
 from autotune.tuner.run import Run
 from autotune.tuner.scheduling import by_problem
-from autotune.tuner.selection import comparison_of, gpu_times
+from autotune.tuner.selection import comparison_of, with_gpu_times
 from autotune.tuner.task import TuningTask
 from autotune_db.records import Winner
 from autotune_db.store import Store
@@ -97,15 +97,13 @@ def _check(backend: BenchmarkBackend, winner: Winner, tolerance: float) -> Findi
         (best_us / baseline_us) / (winner.best.time_us / winner.baseline_us),
     )
 
-    def with_gpu_times() -> Comparison:
-        if winner.mode == "graph":
-            return comparison
-        return comparison._replace(gpu_us=gpu_times(backend, problem, bucket.m, stored[:1]))
+    def for_any_host() -> Comparison:
+        return with_gpu_times(backend, problem, comparison, {}) if winner.mode == "eager" else comparison
 
     result: Result = "holds"
     reason = ""
     if not winner.beats_baseline:
-        if gain > MARGIN * (1 + tolerance) and with_gpu_times().beats_baseline(stored[0]):
+        if gain > MARGIN * (1 + tolerance) and for_any_host().beats_baseline(stored[0]):
             result, reason = "improved", f"{operation.config_title} now beats {title}"
     elif gain * MARGIN < 1:
         result, reason = "regressed", f"{gain:.2f}x {title} at M={worst_m}"
@@ -113,7 +111,8 @@ def _check(backend: BenchmarkBackend, winner: Winner, tolerance: float) -> Findi
         result, reason = "regressed", f"its runner-up is {runner_up_gain:.2f}x {title} at M={runner_up_m}"
     elif not is_timed_as_today(winner):
         # Its stored times are of another kind, and it was picked with no margin for other CPUs.
-        if not with_gpu_times().holds_on_other_hosts(stored[0]):
+        serving = stored if runner_up_wins(winner) else stored[:1]
+        if not all(map(for_any_host().holds_on_other_hosts, serving)):
             result, reason = "regressed", f"it could lose to {title} on another CPU"
     elif min(slowdowns) > 1 + tolerance:
         result, reason = "regressed", f"{slowdowns[0] - 1:.0%} slower"

@@ -171,6 +171,22 @@ def test_an_earlier_releases_eager_winner_must_hold_on_a_faster_host(cli, gpu, k
     assert eager_result(cli, exit_code=int(result == "regressed")) == result
 
 
+def test_a_failed_graph_does_not_show_that_fp8_now_wins(cli, gpu):
+    cost = with_kernel(15.0)
+    run_on(FakeBackend(cost), database_location(), trials=5)
+    gpu(lambda c, m, mode: Outcome("unavailable") if mode == "graph" and c == BF16 else cost(c, m, mode))
+    findings = json.loads(cli("verify --json", exit_code=1).stdout)["findings"]
+    assert {f["winner"]["mode"]: f["result"] for f in findings} == {"graph": "unchecked", "eager": "holds"}
+
+
+@pytest.mark.parametrize(("kernel_us", "result"), [(15.0, "regressed"), (9.0, "holds")])
+def test_so_must_an_earlier_releases_runner_up(cli, gpu, kernel_us, result):
+    earlier = BackToBackBackend(lambda c, m, mode: {"bf16": 20.0, "hopper": 8.0}.get(c.kernel, 9.0))
+    run_on(earlier, database_location(), trials=20)
+    gpu(lambda c, m, mode: with_kernel(8.0 if c.kernel == "hopper" else kernel_us)(c, m, mode))
+    assert eager_result(cli, exit_code=int(result == "regressed")) == result
+
+
 @pytest.mark.parametrize("loses_at", [16, 9])
 def test_a_runner_up_that_would_serve_and_now_loses_to_bf16_is_a_regression(cli, gpu, loses_at):
     def cost(config, m, mode):

@@ -1,5 +1,6 @@
 """Compiling at start-up, with real workers and no GPU."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -52,6 +53,22 @@ def test_only_an_engine_that_needs_the_same_kernels_waits_for_another(other, wai
     monkeypatch.setattr(module, "_compile", compile_while_another_starts)
     precompile([handle("gemv")], quantized=True)
     assert compiled == (["gemv"] if waits else ["gemv", other])
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_workers_keep_the_engines_priority(quantized, monkeypatch, tmp_path):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    priorities = []
+
+    class Pool(module.CompilePool):
+        def close(self):
+            started = [worker._process.pid for worker in self._workers if worker._process]
+            priorities.extend(os.getpriority(os.PRIO_PROCESS, pid) for pid in started)
+            super().close()
+
+    monkeypatch.setattr(module, "CompilePool", Pool)
+    precompile([handle("scaled_mm")], quantized=quantized)
+    assert priorities == [os.nice(0)]
 
 
 def test_a_cache_that_cannot_be_written_is_left_alone(monkeypatch, tmp_path):

@@ -183,37 +183,70 @@ def test_an_eager_winner_must_hold_on_a_slower_host(bf16, fp8, precision, db):
     assert (choice(16).precision, choice(16, mode="eager").precision) == ("fp8", precision)
 
 
+def on_a_slow_host(gpu_us, bf16_host_us=19.2):
+    """`gpu_us(config, m)` is hidden behind the launch where it is shorter."""
+
+    def cost(config, m, mode):
+        host_us = bf16_host_us if config == BF16 else 9.0
+        time_us = gpu_us(config, m)
+        return Outcome("ok", max(time_us, host_us), host_us=host_us) if mode == "eager" else time_us
+
+    return cost
+
+
 @pytest.mark.parametrize(
     ("bf16_host_us", "kernel_us", "precision"),
     [
         (19.2, 17.3, "bf16"),  # only BF16's launch hides the slow kernel
-        (19.2, 10.0, "fp8"),
+        (19.2, 10.3, "fp8"),  # level
+        (19.2, 10.6, "bf16"),
         (30.0, 14.0, "fp8"),  # that launch would hide it on a faster host too
         (30.0, 17.3, "bf16"),
     ],
 )
 def test_an_eager_winner_must_hold_on_a_faster_host(bf16_host_us, kernel_us, precision, db):
-    def cost(config, m, mode):
-        gpu_us, host_us = (10.2, bf16_host_us) if config == BF16 else (kernel_us, 9.0)
-        return Outcome("ok", max(gpu_us, host_us), host_us=host_us) if mode == "eager" else gpu_us
-
-    run_on(FakeBackend(cost), db)
+    run_on(FakeBackend(on_a_slow_host(lambda c, m: 10.2 if c == BF16 else kernel_us, bf16_host_us)), db)
     assert choice(16, mode="eager").precision == precision
 
 
-def test_an_eager_incumbent_that_the_search_did_not_time_must_hold_on_a_faster_host():
-    incumbent, searched = (
-        Config(name, FAMILIES[name].guess(PROBLEM, 16, SHORT_NAMES["h100"])) for name in ("sliced", "tiled")
+def test_it_must_hold_there_at_the_bottom_of_its_bucket(db):
+    run_on(FakeBackend(on_a_slow_host(lambda c, m: m if c == BF16 else 15.5)), db)
+    assert choice(9, mode="eager").precision == "bf16"
+
+
+def eager_selection(cost, searched, incumbent):
+    """Both are families."""
+    searched, incumbent = (
+        Config(name, FAMILIES[name].guess(PROBLEM, 16, SHORT_NAMES["h100"])) for name in (searched, incumbent)
     )
-    gpu_and_host_us = {BF16: (10.0, 20.0), incumbent: (17.0, 9.0), searched: (8.0, 30.0)}
-
-    def cost(config, m, mode):
-        gpu_us, host_us = gpu_and_host_us[config]
-        return Outcome("ok", max(gpu_us, host_us), host_us=host_us) if mode == "eager" else gpu_us
-
     incumbents = {"graph": None, "eager": incumbent}
     results = rebenchmark(FakeBackend(cost), PROBLEM, standard_bucket(16), {searched: 8.0}, incumbents)
-    assert [result.selection.beats_baseline for result in results.values()] == [True, False]
+    return results["eager"].selection
+
+
+@pytest.mark.parametrize(("graphed", "wins"), [(9.0, True), (12.0, False), (Outcome("unavailable"), False)])
+def test_an_eager_finalist_that_the_graphs_lacked_is_timed_in_one(graphed, wins):
+    eager_us = {"bf16": (20.0, 20.0), "sliced": (12.0, 12.0), "tiled": (30.0, 30.0)}
+
+    def cost(config, m, mode):
+        time_us, host_us = eager_us[config.kernel]
+        in_graph = graphed if config.kernel == "sliced" else 10.0
+        return Outcome("ok", time_us, host_us=host_us) if mode == "eager" else in_graph
+
+    assert eager_selection(cost, "tiled", "sliced").beats_baseline == wins
+
+
+@pytest.mark.parametrize(("kernel_us", "is_kept"), [(9.5, True), (17.3, False)])
+def test_an_eager_runner_up_must_hold_on_a_faster_host(kernel_us, is_kept):
+    cost = on_a_slow_host(lambda c, m: {"bf16": 10.2, "hopper": 8.0}.get(c.kernel, kernel_us))
+    selection = eager_selection(cost, "hopper", "tiled")
+    assert selection.best.kernel == "hopper" and (selection.runner_up is not None) == is_kept
+
+
+def test_a_graph_on_a_throttled_card_does_not_refuse_a_faster_eager_call():
+    fp8 = Config.of("tiled")
+    times = {4096: {fp8: 90.0, BF16: 100.0}}
+    assert Comparison(times, BF16, [fp8], None, gpu_us={4096: {fp8: 110.0, BF16: 100.0}}).beats_baseline(fp8)
 
 
 @pytest.mark.parametrize(

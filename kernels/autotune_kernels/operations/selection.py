@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -39,8 +40,8 @@ class Comparison(NamedTuple):
     incumbent: Config | None
     host_us: Mapping[tuple[int, Config], float] = {}
     """The host's part of each time, by M and config. A CUDA graph has none."""
-    gpu_us: Mapping[Config, float] = {}
-    """For eager calls: the times in a CUDA graph, at the top of the bucket."""
+    gpu_us: Mapping[int, Mapping[Config, float]] = {}
+    """For eager calls: the times in a CUDA graph that are known, by M."""
 
     @property
     def top(self) -> Mapping[Config, float]:
@@ -60,14 +61,16 @@ class Comparison(NamedTuple):
         )
 
     def holds_on_other_hosts(self, config: Config) -> bool:
-        return self._holds_on_slower_host(config) and self._holds_on_faster_host(config)
+        return self._holds_on_slower_host(config) and self.holds_on_faster_host(config)
 
-    def _holds_on_faster_host(self, config: Config) -> bool:
-        if not {config, self.baseline} <= self.gpu_us.keys():
-            return True
-        launch_us = self.host_us.get((max(self.times_us), self.baseline), 0.0) / _FASTER_HOST
-        ours_us = min(self.gpu_us[config], self.top[config])  # the graph may have met a throttled card
-        return ours_us <= _LEVEL * max(self.gpu_us[self.baseline], launch_us)
+    def holds_on_faster_host(self, config: Config) -> bool:
+        """A kernel that has no time in a graph is taken to last for the whole eager call."""
+        for m, graphed in self.gpu_us.items():
+            launch_us = self.host_us.get((m, self.baseline), 0.0) / _FASTER_HOST
+            ours_us = min(graphed.get(config, math.inf), self.times_us[m][config])
+            if ours_us > _LEVEL * max(graphed.get(self.baseline, 0.0), launch_us):
+                return False
+        return True
 
     def _holds_on_slower_host(self, config: Config) -> bool:
         for m, at in self.times_us.items():
