@@ -243,6 +243,20 @@ def test_an_eager_runner_up_must_hold_on_a_faster_host(kernel_us, is_kept):
     assert selection.best.kernel == "hopper" and (selection.runner_up is not None) == is_kept
 
 
+@pytest.mark.parametrize("is_incumbent", [False, True])
+def test_where_bf16_wins_eagerly_a_slow_kernel_is_not_kept_for_layers_that_have_only_fp8(is_incumbent):
+    slow, fast = Config.of("sliced"), Config.of("hopper")
+    comparison = Comparison(
+        {16: {slow: 17.3, BF16: 19.2, fast: 20.0}},
+        BF16,
+        [slow, fast],
+        slow if is_incumbent else None,
+        {(16, slow): 9.0, (16, BF16): 19.2, (16, fast): 20.0},
+        {16: {slow: 17.3, BF16: 10.2, fast: 8.0}},
+    )
+    assert select_fastest(comparison, lambda config: config == slow) == (False, fast, slow, False)
+
+
 def test_a_graph_on_a_throttled_card_does_not_refuse_a_faster_eager_call():
     fp8 = Config.of("tiled")
     times = {4096: {fp8: 90.0, BF16: 100.0}}

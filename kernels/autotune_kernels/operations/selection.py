@@ -104,8 +104,10 @@ def select_fastest(comparison: Comparison, is_portable: Callable[[Config], bool]
         filter(comparison.gains_and_never_loses, ranked)
     )
     eligible = ahead or ranked
-    best = eligible[0]
-    if incumbent is not None and incumbent in eligible and top[incumbent] <= top[best] * MARGIN:
+    # A layer that has only FP8 weights runs the best config even where the baseline won, and on any host.
+    leading = list(filter(comparison.holds_on_faster_host, eligible)) or eligible
+    best = leading[0]
+    if incumbent is not None and incumbent in leading and top[incumbent] <= top[best] * MARGIN:
         best = incumbent
     runner_up = next((config for config in eligible if config != best and is_portable(config)), None)
     gains = [at[baseline] / at[ranked[0]] for at in points]
