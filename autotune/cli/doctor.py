@@ -75,8 +75,7 @@ def doctor(
     note("Trying each kernel family, which may take a minute...")
     device, findings = check_gpu_and_kernels()
     installed = versions()
-    of_plugins = check_plugins(has_experts=bool(workload and workload.experts))
-    findings = [*check_versions(installed), *findings, *check_settings(), *of_plugins]
+    findings = [*check_versions(installed), *findings, *check_settings(), *check_plugins()]
     findings += [*of_database, *of_table, *of_shipped]
     # An unreadable database is one problem: its layers are not also untuned.
     if stored is not None or table:

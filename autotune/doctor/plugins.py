@@ -11,16 +11,13 @@ from typing import Literal
 
 from autotune._resolve.sources import is_set
 from autotune.doctor.findings import Finding
-from autotune.engines.plugins.entry import ENGINES, SGLANG, SWITCH, UNTUNED_EXPERTS, Engine
+from autotune.engines.plugins.entry import ENGINES, SGLANG, SWITCH, Engine
 
 _TIMEOUT_S = 180
 
 
-def check_plugins(has_experts: bool = False) -> Iterator[Finding]:
-    """A fault is a problem if the plug-in is switched on, and otherwise a note.
-
-    `has_experts` says that the model which doctor was asked about has routed experts.
-    """
+def check_plugins() -> Iterator[Finding]:
+    """A fault is a problem if the plug-in is switched on, and otherwise a note."""
     installed = {engine: release for engine in ENGINES if (release := engine.installed())}
     if is_set(SWITCH) and not installed:
         step = "install fp8-autotune into the engine's own environment"
@@ -37,10 +34,6 @@ def check_plugins(has_experts: bool = False) -> Iterator[Finding]:
             yield Finding(
                 "plug-in", "note", f"it loads into {name}, but is off", f"start the engine with {SWITCH}=1"
             )
-    if installed and has_experts and UNTUNED_EXPERTS:
-        yield Finding(
-            "plug-in", "note", "it runs routed experts only if they have winners at every batch size"
-        )
 
 
 def _fault(engine: Engine, release: str) -> tuple[str, str] | None:

@@ -101,8 +101,8 @@ def run_engine(folder, name, job, plugin, cache):
     if plugin and DEVICE.capability == 90:
         mlps = (GatedMlp(HIDDEN, WIDTH, recipe) for recipe in ("rowwise", "blockwise"))
         winners = [winner for mlp in mlps for winner in fused_winners(mlp, DEVICE)]
-        for recipe in ("rowwise", "blockwise"):
-            winners += experts_winners(ExpertsProblem(16, 4, HIDDEN, 512, recipe), DEVICE)
+        # Blockwise experts are left to the defaults.
+        winners += experts_winners(ExpertsProblem(16, 4, HIDDEN, 512, "rowwise"), DEVICE)
         write_table(table := folder / f"{name}.table", winners)
         env["AUTOTUNE_TABLE"] = str(table)
     command = [sys.executable, PROCESS, folder / f"{name}.job", result]
@@ -216,7 +216,8 @@ def test_routed_experts_run_our_kernels_and_are_as_close_to_bf16_as_stock_fp8_is
     print(f"{name}: ours {our_error:.4f}, stock {stock_error:.4f}")
     # Rounding changes which experts some tokens get, so the errors vary more than a dense model's.
     assert 0 < our_error < 1.25 * stock_error and distance(*ours["decoded"]) < 2 * stock_error
-    assert "2 layers of experts: 2 tuned" in ours.log and "fused_moe_kernel" not in ours["kernels"]
+    tally = "0 tuned, 0 shipped, 2 default" if name == "fp8-block" else "2 tuned"
+    assert f"2 layers of experts: {tally}" in ours.log and "fused_moe_kernel" not in ours["kernels"]
     assert not [kernel for kernel in ours["compiled"] if kernel.startswith("autotune")]
     assert ours["grown_bytes"] < 1 << 20
 

@@ -129,14 +129,6 @@ def test_doctor_reports_each_engine_and_whether_the_plug_in_is_on(releases, hook
     assert steps == 2 * [("note", "start the engine with AUTOTUNE_PLUGIN=1")]
 
 
-def test_doctor_says_that_a_models_experts_need_winners_if_there_is_an_engine(releases, hooks, tmp_path):
-    assert list(check_plugins(has_experts=True)) == list(check_plugins())
-    releases[VLLM] = KNOWN[VLLM]
-    hooks(tmp_path)
-    loads, note = check_plugins(has_experts=True)
-    assert loads.level == "ok" and note.level == "note" and "routed experts only if" in note.message
-
-
 @each_engine
 @pytest.mark.parametrize(
     ("fault", "reason"),

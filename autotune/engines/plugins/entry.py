@@ -12,9 +12,6 @@ from autotune._resolve.sources import is_set
 SWITCH = "AUTOTUNE_PLUGIN"
 HEAD_SWITCH = "AUTOTUNE_FP8_HEAD"
 
-UNTUNED_EXPERTS: str | None = "they are untuned, and no default has been timed against the engine's kernel"
-"""Why experts with no winner at some M keep the engine's kernel. With None, defaults would serve them."""
-
 
 class Engine(NamedTuple):
     """`oldest` and `newest` are the (major, minor) releases that the plug-in is tested against."""

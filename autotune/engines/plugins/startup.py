@@ -17,7 +17,6 @@ from torch import Tensor
 from autotune._errors import AutotuneWarning, InputError
 from autotune._resolve.dispatch_table import Entry
 from autotune._resolve.sources import sources
-from autotune.engines.plugins.entry import UNTUNED_EXPERTS
 from autotune.engines.plugins.experts import Description, ServedExperts
 from autotune.engines.plugins.precompile import precompile
 from autotune.models.plugin_log import EXPERTS, Tally, format_line
@@ -27,7 +26,6 @@ from autotune.runtime.handle import Handle
 from autotune.runtime.linear import warm_up
 from autotune.runtime.producers import gpu_of
 from autotune.tuner.worker.process import describe
-from autotune_kernels.device import Device
 from autotune_kernels.experts_problem import ExpertsProblem
 from autotune_kernels.operations.dense import MEASURED_CAPABILITIES
 from autotune_kernels.problem import GROUP, Problem
@@ -63,15 +61,6 @@ def _gated_mlps(layers: Iterable[ServedLayer]) -> list[tuple[ServedLayer, Served
         for one, down in pairs
         if (one.problem.n, one.problem.k) == (2 * down.problem.k, down.problem.n)
     ]
-
-
-def _why_unproven(problem: Problem | ExpertsProblem, gpu: Device) -> str | None:
-    """Why a layer may not run a default config, which nobody has timed for it."""
-    if isinstance(problem, ExpertsProblem) and UNTUNED_EXPERTS:
-        return UNTUNED_EXPERTS
-    if gpu.capability not in MEASURED_CAPABILITIES:
-        return f"untuned, and no default has been measured on {gpu.name}"
-    return None
 
 
 class Startup:
@@ -118,7 +107,9 @@ class Startup:
             source = self._source(problem)
         if sources().faults:
             return sources().faults[0]
-        return _why_unproven(problem, gpu) if source == "default" else None
+        if source == "default" and gpu.capability not in MEASURED_CAPABILITIES:
+            return f"untuned, and no default has been measured on {gpu.name}"
+        return None
 
     def decline(self, problem: Problem | None, reason: str) -> None:
         """`problem` is None for a layer that no tuning would let us take."""

@@ -7,6 +7,7 @@ import torch
 
 import autotune
 from autotune.engines.plugins.sglang import compat
+from autotune_kernels.device import Device
 from plugins.checkpoints import EXPERTS, HIDDEN
 from plugins.experts import SERVED, TOP_K, ExpertsCheckpoint, FakeExperts, error, problem_for
 from plugins.in_sglang.experts_rig import STOCK, with_experts
@@ -117,18 +118,20 @@ def test_torch_compile_traces_a_layer_to_our_op(rig, fake):
 
 
 @pytest.mark.parametrize(("chunk", "served"), [(256, True), (512, False), (-1, False)])
-def test_winners_are_needed_up_to_the_largest_batch(rig, fake, chunk, served):
+def test_an_unmeasured_gpu_needs_winners_up_to_the_largest_batch(rig, fake, chunk, served):
+    rig.gpu.device = Device("NVIDIA L40", 89, 142)
     fake.tune(problem_for("channel"), buckets=[(1, 1), (2, 16), (17, 256)])
     with get_schedule().override(chunked_prefill_size=chunk):
         assert keeps_stock(rig.load(ExpertsCheckpoint("channel"))) != served
 
 
-def test_without_cuda_graphs_the_same_winners_serve(rig, fake):
+def test_without_cuda_graphs_defaults_serve_and_then_the_same_winners(rig, fake):
     rig.use_graphs(False)
-    assert keeps_stock(rig.load(checkpoint := ExpertsCheckpoint("channel")))
+    assert error_at(rig.load(checkpoint := ExpertsCheckpoint("channel")), checkpoint) < 0.1
+    assert "1 default, 0 declined" in rig.lines[0]
     assert rig.lines[0].endswith("autotune run --recipe rowwise --experts 8x2x256x256")
     fake.tune(problem_for("channel"))
-    assert error_at(rig.load(checkpoint), checkpoint) < 0.1
+    assert error_at(rig.load(checkpoint), checkpoint) < 0.1 and "1 tuned" in rig.lines[1]
 
 
 DECLINED = {

@@ -20,11 +20,13 @@ from vllm.model_executor.layers.fused_moe.runner import moe_runner
 from autotune.engines.plugins import stock_calls
 from autotune.engines.plugins.entry import VLLM
 from autotune.engines.plugins.vllm import compat
+from autotune_kernels.device import Device
 from plugins.checkpoints import EXPERTS, FP8, HIDDEN, quantization_config, quantized, unstacked
 from plugins.experts import SERVED, TOP_K, WIDTH, ExpertsCheckpoint, error, problem_for
 from plugins.in_vllm.experts_rig import STOCK
 from plugins.in_vllm.test_architectures import HEAD, TOKENS, Attention
 
+UNMEASURED_GPU = Device("NVIDIA L40", 89, 142)
 EVERY_FORM = pytest.mark.parametrize("form", [*SERVED, None])
 
 
@@ -122,16 +124,28 @@ def test_a_declined_layer_has_the_back_end_and_the_layout_that_vllm_chose(rig, f
     if fault == "compiler":
         fake.tune(problem_for("fp8-block", ep=2))
         fake.broken = True
+    else:
+        rig.gpu.device = UNMEASURED_GPU
     model = load(rig, checkpoint := ExpertsCheckpoint("fp8-block"), **as_rank(0, True))
     assert keeps_stock(rig, model) and backend_of(model) == ("FLASHINFER_CUTLASS", "FlashInferExperts")
     first_half = model.experts.routed_experts.w13_weight[0, :WIDTH]
     assert torch.equal(first_half.float(), checkpoint.tensors["experts.0.up_proj.weight"].float())
-    reason = "they are untuned" if fault == "untuned" else "our kernel did not run: RuntimeError"
+    reason = "untuned, and no default" if fault == "untuned" else "our kernel did not run: RuntimeError"
     assert f"1 declined (1 because {reason}" in rig.lines[0]
     assert rig.lines[0].endswith("--experts 4x2x256x256 --ep 2")
 
 
-def test_winners_are_needed_up_to_the_largest_batch_and_the_compile_cache_follows(rig, fake):
+@pytest.mark.parametrize("form", ["channel", "fp8-block", None])
+def test_untuned_experts_run_defaults_that_compile_only_at_the_start(rig, fake, form):
+    model = load(rig, checkpoint := ExpertsCheckpoint(form, width=256 if form else 768))
+    compiled = len(fake.compiled)
+    assert all(error_at(rig, model, checkpoint, m) < 0.1 for m in (1, 2, 17, 100, 600))
+    assert len(fake.compiled) == compiled > 0
+    assert "1 layers of experts: 0 tuned, 0 shipped, 1 default, 0 declined." in rig.lines[0]
+
+
+def test_an_unmeasured_gpu_needs_winners_up_to_the_largest_batch_and_the_compile_cache_follows(rig, fake):
+    rig.gpu.device = UNMEASURED_GPU
     fake.tune(problem_for("channel"), buckets=[(1, 1), (2, 16), (17, 256)])
     keys = []
     for largest in (256, 257):
@@ -220,7 +234,7 @@ def test_another_routers_dtypes_compile_nothing_and_another_top_k_runs_the_engin
 @pytest.mark.parametrize(
     ("times_us", "budget", "reason"),
     [
-        (None, None, "they are untuned"),
+        (None, None, "untuned, and too small"),
         ((90.0, 90.0, 90.0), 0.6, "16 bits are faster at every M"),
         ((20.0, 90.0, 20.0), None, "FP8 would be slower than 16 bits at some M"),
         ((20.0, 90.0, 20.0), 0.6, None),

@@ -91,7 +91,8 @@ def _why_16_bits(problem: ExpertsProblem, load: Load) -> str | None:
     """Experts are most of a model, so they never keep both copies."""
     best, fp8 = (load.experts_entries(problem, fallback=fallback) for fallback in (True, False))
     if not any(entry.configs for entry in best):
-        return _ALWAYS_LOSES
+        guesses = (entry.choice.reason for entry in best if entry.choice.source == "default")
+        return next(guesses, _ALWAYS_LOSES)
     times = [(entry.choice.time_us, entry.choice.bf16_us) for entry in fp8]
     loses = any(ours and bf16 and ours > (1 + MAX_LOSS) * bf16 for ours, bf16 in times)
     if loses and memory_budget(load.vllm_config) is None:
