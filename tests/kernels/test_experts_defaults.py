@@ -64,6 +64,16 @@ def test_a_search_starts_with_the_fastest_config(sizes, m, kinds):
     assert {fastest, EXPERTS.default(problem, m, H100)} <= set(search_space(problem, m, H100))
 
 
+@pytest.mark.parametrize("m", [1, 4])
+@pytest.mark.parametrize("sizes", FASTEST, ids=str)
+def test_a_search_for_few_tokens_also_starts_from_small_programs_with_no_dependent_launch(sizes, m):
+    """On an H200 these were 4% to 18% faster, and a search that lacked the start could miss them."""
+    problem = ExpertsProblem(*sizes, "blockwise")
+    seeds = {seed.config for seed in EXPERTS.seeds(problem, [m], H100, Hints(None, [], []))}
+    [start] = (config for config in seeds & {*search_space(problem, m, H100)} if not config.params["pdl"])
+    assert kind_of(start) == "gemv" and start.params["warps"] == 2
+
+
 @pytest.mark.parametrize("sizes", FASTEST, ids=str)
 def test_one_token_s_down_projection_has_at_most_eight_programs_for_each_sm(sizes):
     problem = ExpertsProblem(*sizes, "blockwise")

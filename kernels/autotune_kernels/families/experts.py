@@ -72,13 +72,26 @@ class ExpertsGemv(ExpertsFamily):
         )
 
     def guess(self, problem: ExpertsProblem, m: int, device: Device) -> Params:
-        return self.seeds(problem, m, device)[0]
+        return self._overlapped(problem, device)[0]
 
     def seeds(self, problem: ExpertsProblem, m: int, device: Device) -> list[Params]:
+        """Without dependent launch the best programs are much smaller, so a search starts there too."""
+        places = next_power_of_2(problem.top_k)
+        in_turn = Params(
+            block_n=4,
+            block_k=_step(problem.hidden, shortest=256, longest=512),
+            down_block_n=2,
+            down_block_k=_step(problem.width, shortest=128, longest=1024 // places),
+            warps=2,
+            pdl=0,
+        )
+        return [*self._overlapped(problem, device), in_turn]
+
+    def _overlapped(self, problem: ExpertsProblem, device: Device) -> list[Params]:
         """The down projection's programs that the SMs hold load their weights while the first kernel ends.
 
         A narrow expert would have too many, each with little to do. So the guess gives each more outputs, in
-        shorter steps. The other seeds have smaller programs.
+        shorter steps. The others have smaller programs.
         """
         found, places = [self._smallest(problem, device)], next_power_of_2(problem.top_k)
         while True:
