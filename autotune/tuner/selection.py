@@ -49,7 +49,9 @@ def rebenchmark(
     results: dict[Mode, TuningResult] = {}
     for mode, incumbent in incumbents.items():
         finalists = operation.finalists(problem, ms, backend.device, mode, searched)
-        configs = [*finalists, *filter(None, [portable, incumbent])]
+        # The graph's winner has held at every M of the bucket, and the search's best may not.
+        won = [result.selection.best for result in results.values()]
+        configs = [*finalists, *filter(None, [portable, incumbent, *won])]
         outcomes, survivors = _compare_at(backend, problem, ms, mode, configs)
         comparison = comparison_of(outcomes, operation.baseline, survivors, incumbent)
         if mode == "eager":

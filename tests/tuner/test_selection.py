@@ -10,7 +10,7 @@ from autotune._resolve.records import bucket_of, config_of
 from autotune.report.winners import winners_report
 from autotune.tuner.backends.base import Outcome
 from autotune.tuner.selection import rebenchmark
-from autotune_kernels.config import BF16, Config
+from autotune_kernels.config import BF16, Config, Params
 from autotune_kernels.device import SHORT_NAMES
 from autotune_kernels.operations.dense import DENSE
 from autotune_kernels.operations.selection import Comparison, select_fastest
@@ -255,6 +255,18 @@ def test_where_bf16_wins_eagerly_a_slow_kernel_is_not_kept_for_layers_that_have_
         {16: {slow: 17.3, BF16: 10.2, fast: 8.0}},
     )
     assert select_fastest(comparison, lambda config: config == slow) == (False, fast, slow, False)
+
+
+def test_the_graphs_winner_is_an_eager_finalist_though_another_of_its_family_led_the_search():
+    guess = FAMILIES["hopper"].guess(PROBLEM, 16, SHORT_NAMES["h100"])
+    leader, steady = (Config("hopper", Params(guess, stages=stages)) for stages in (3, 4))
+
+    def cost(config, m, mode):
+        return {BF16: 20.0, steady: 11.0, leader: 10.0 if m == 16 else 21.0}[config]
+
+    searched, incumbents = {leader: 10.0, steady: 11.0}, {"graph": None, "eager": None}
+    results = rebenchmark(FakeBackend(cost), PROBLEM, standard_bucket(16), searched, incumbents)
+    assert [result.selection[:2] for result in results.values()] == [(True, steady), (True, steady)]
 
 
 def test_a_graph_on_a_throttled_card_does_not_refuse_a_faster_eager_call():
