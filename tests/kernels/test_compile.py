@@ -100,6 +100,14 @@ def test_experts_compile_within_the_shared_memory_they_declare(config, problem, 
     compile_experts(config, problem, device)
 
 
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("recipe", ["rowwise", "blockwise"])
+def test_the_default_for_few_tokens_compiles_with_expert_parallelism(target, recipe):
+    problem, device = ExpertsProblem(8, 6, 1040, 256, recipe, ep=4), TARGETS[target]
+    _, down = compile_experts(default_experts(problem, 1, device), problem, device)
+    assert down.name == "local_down_gemv"
+
+
 @pytest.mark.parametrize("device", [Device("NVIDIA A10", 86, 72), TARGETS["sm90"]], ids=["sm86", "sm90"])
 @pytest.mark.parametrize("m", [1, 4096])
 def test_experts_compile_for_16_bit_weights_even_with_no_fp8(device, m):

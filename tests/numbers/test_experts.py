@@ -106,6 +106,28 @@ def test_a_map_gives_the_place_of_each_of_this_rank_s_experts(problem, config):
     layer.assert_right(x, routing._replace(expert_map=places.clamp_min(-1)))
 
 
+@pytest.mark.parametrize(("dtype", "fp8"), [("bfloat16", True), ("float16", False)])
+@pytest.mark.parametrize(
+    ("problem", "config"),
+    [
+        *cases(3, 6, 72, 200, recipes=["rowwise"], interpret=("gemv",), ep=4),
+        *cases(2, 3, 272, 256, recipes=["blockwise"], interpret=("gemv",), ep=2),
+        *cases(8, 1, 32, 20, recipes=["rowwise"], interpret=("gemv",), ep=2),
+        *cases(4, 8, 7168, 2048, interpret=(), ep=8),
+    ],
+)
+def test_a_token_may_have_none_some_or_all_of_its_slots_on_this_rank(problem, config, dtype, fp8):
+    if config.kernel == "experts_hopper" and not fp8:
+        pytest.skip("it takes only FP8")
+    layer = Layer(replace(problem, dtype=dtype), config, fp8)
+    x, routing = layer.input(5)
+    routing.ids[:3] = -1
+    routing.ids[1, -1] = problem.experts - 1
+    routing.ids[2] = torch.arange(problem.top_k) % problem.experts
+    routing.weights[0] = float("nan")
+    assert not layer.assert_right(x, routing)[0].any()
+
+
 @pytest.mark.parametrize(
     ("problem", "config"),
     [

@@ -26,7 +26,7 @@ from autotune_kernels.gpu.launcher import Launcher
 from autotune_kernels.gpu.routing import expert_of
 from autotune_kernels.internals import compute_cache_keys
 from autotune_kernels.launch_log import scratch
-from autotune_kernels.problem import cdiv
+from autotune_kernels.problem import cdiv, next_power_of_2
 
 
 @triton.jit(do_not_specialize=["M", "map_length"])
@@ -164,9 +164,69 @@ def down_gemv(
     tl.store(y_ptr + token.to(tl.int64) * N + n, y.to(y_ptr.dtype.element_ty), n < N)
 
 
+@triton.jit(do_not_specialize=["M", "map_length"])
+def local_down_gemv(
+    hidden_ptr: tl.tensor,
+    ids_ptr: tl.tensor,
+    map_ptr: tl.tensor,
+    map_length: tl.tensor,
+    weight_ptr: tl.tensor,
+    w_ptr: tl.tensor,
+    w_scale_ptr: tl.tensor,
+    y_ptr: tl.tensor,
+    M: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    THREAD_VALUES: tl.constexpr,
+    BLOCKWISE: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """`down_gemv` for expert parallelism, where most slots are other ranks' and masking them saves no math.
+
+    A program takes one token's local slots in turn, so every row of its tile is an output.
+    """
+    FP8: tl.constexpr = w_scale_ptr is not None
+    RUN: tl.constexpr = min(THREAD_VALUES, 16 if FP8 else 8)
+    token, first_n = tl.program_id(0) % M, tl.program_id(0) // M * BLOCK_N
+    n, k = first_n + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K)[None, :]
+    routing = (ids_ptr,) if map_ptr is None else (ids_ptr, map_ptr, map_length)
+    places = tl.arange(0, triton.next_power_of_2(TOP_K))
+    is_here = expert_of(routing, token * TOP_K + places, places < TOP_K, EXPERTS) >= 0
+    place = tl.min(tl.where(is_here, places, TOP_K))
+    await_previous_kernel(PDL)
+    release_next_kernel(PDL)
+
+    y = tl.zeros((BLOCK_N,), tl.float32)
+    while place < TOP_K:
+        slot = token * TOP_K + place
+        expert = expert_of(routing, slot, True, EXPERTS)
+        w_row = expert * N + tl.minimum(n, N - 1)
+        w_rows = weight_rows(w_ptr, w_row, k, K)
+        w_next = load_step(w_rows, k, 0, K)
+        w_scale = tl.load(w_scale_ptr + w_row) if FP8 and not BLOCKWISE else 1.0
+        hidden_row = hidden_ptr + slot.to(tl.int64) * K + tl.zeros((BLOCK_N, 1), tl.int32) + k
+        acc = tl.zeros((BLOCK_N, BLOCK_K // RUN), tl.float32)
+        for start in tl.static_range(0, K, BLOCK_K):
+            w = w_next
+            if start + BLOCK_K < K:
+                w_next = load_step(w_rows, k, start + BLOCK_K, K)
+            sums = multiply(w, load_step(hidden_row, k, start, K).to(tl.float32), RUN)
+            if FP8 and BLOCKWISE:
+                block = expert * tl.cdiv(N, GROUP) + first_n // GROUP
+                sums *= run_scales(w_scale_ptr + block * (K // GROUP), 1, start, BLOCK_K, RUN, K // GROUP)
+            acc += sums
+        y += tl.sum(acc, 1) * w_scale * tl.load(weight_ptr + slot).to(tl.float32)
+        place = tl.min(tl.where(is_here & (places > place), places, TOP_K))
+    tl.store(y_ptr + token.to(tl.int64) * N + n, y.to(y_ptr.dtype.element_ty), n < N)
+
+
 class Plan:
     def __init__(self, p: Params, problem: ExpertsProblem, device: Device) -> None:
-        def launcher(kernel: object, prefix: str, n: int, k: int, values: int) -> Launcher:
+        def launcher(kernel: object, n: int, k: int, block_n: int, block_k: int, values: int) -> Launcher:
             return Launcher(
                 kernel,
                 warps=p["warps"],
@@ -175,16 +235,20 @@ class Plan:
                 K=k,
                 EXPERTS=problem.experts,
                 TOP_K=problem.top_k,
-                BLOCK_N=p[f"{prefix}block_n"],
-                BLOCK_K=p[f"{prefix}block_k"],
+                BLOCK_N=block_n,
+                BLOCK_K=block_k,
                 THREAD_VALUES=values,
                 BLOCKWISE=problem.blockwise,
             )
 
         self._p, self._problem = p, problem
         gate_up_values, down_values = values_per_thread(p, problem)
-        self._gate_up = launcher(gate_up_gemv, "", problem.width, problem.hidden, gate_up_values)
-        self._down = launcher(down_gemv, "down_", problem.hidden, problem.width, down_values)
+        hidden, width = problem.hidden, problem.width
+        down, self._outputs = down_gemv, p["down_block_n"]
+        if problem.ep > 1:  # the tile keeps its size
+            down, self._outputs = local_down_gemv, self._outputs * next_power_of_2(problem.top_k)
+        self._gate_up = launcher(gate_up_gemv, width, hidden, p["block_n"], p["block_k"], gate_up_values)
+        self._down = launcher(down, hidden, width, self._outputs, p["down_block_k"], down_values)
         self.launches = self._gate_up, self._down
 
     def __call__(self, x: Tensor, routing: Routing, weights: ExpertWeights, y: Tensor) -> None:
@@ -192,7 +256,7 @@ class Plan:
         hidden = scratch(x, (m * problem.top_k, problem.width), x.dtype)
         programs = len(hidden) * cdiv(problem.width, self._p["block_n"])
         self._gate_up(programs, x, *ids, weights.gate_up, weights.gate_up_scale, hidden, m)
-        programs = m * cdiv(problem.hidden, self._p["down_block_n"])
+        programs = m * cdiv(problem.hidden, self._outputs)
         self._down(programs, hidden, *ids, routing.weights, weights.down, weights.down_scale, y, m)
 
 

@@ -67,8 +67,8 @@ class Experts(Operation[ExpertsProblem]):
         return load + width / 2 + hidden / 4 + (problem.recipe != other.recipe) / 4
 
     def compile_key(self, problem: ExpertsProblem, m: int, config: Config) -> Hashable | None:
-        """BF16 runs our kernels too, with a config that depends on M."""
-        return (config, problem, m) if config == BF16 else (config, replace(problem, ep=1))
+        """BF16 runs our kernels too, with a config that depends on M. EP sizes above 1 share kernels."""
+        return (config, problem, m) if config == BF16 else (config, replace(problem, ep=min(problem.ep, 2)))
 
     def default(
         self, problem: ExpertsProblem, m: int, device: Device, *, portable: bool = False
