@@ -244,7 +244,8 @@ def test_an_eager_runner_up_must_hold_on_a_faster_host(kernel_us, is_kept):
 
 
 @pytest.mark.parametrize("is_incumbent", [False, True])
-def test_where_bf16_wins_eagerly_a_slow_kernel_is_not_kept_for_layers_that_have_only_fp8(is_incumbent):
+@pytest.mark.parametrize("kernel_us", [8.0, 10.5])
+def test_where_bf16_wins_eagerly_a_slow_kernel_is_not_kept_for_fp8_only_layers(is_incumbent, kernel_us):
     slow, fast = Config.of("sliced"), Config.of("hopper")
     comparison = Comparison(
         {16: {slow: 17.3, BF16: 19.2, fast: 20.0}},
@@ -252,9 +253,22 @@ def test_where_bf16_wins_eagerly_a_slow_kernel_is_not_kept_for_layers_that_have_
         [slow, fast],
         slow if is_incumbent else None,
         {(16, slow): 9.0, (16, BF16): 19.2, (16, fast): 20.0},
-        {16: {slow: 17.3, BF16: 10.2, fast: 8.0}},
+        {16: {slow: 17.3, BF16: 10.2, fast: kernel_us}},
     )
     assert select_fastest(comparison, lambda config: config == slow) == (False, fast, slow, False)
+
+
+def test_where_bf16_wins_eagerly_a_slightly_faster_kernel_does_not_excuse_a_slow_launch():
+    cheap, dear = Config.of("sliced"), Config.of("scaled_mm")
+    comparison = Comparison(
+        {16: {cheap: 10.6, BF16: 10.8, dear: 45.0}},
+        BF16,
+        [cheap, dear],
+        dear,
+        {(16, cheap): 9.0, (16, BF16): 10.8, (16, dear): 45.0},
+        {16: {cheap: 5.6, BF16: 5.0, dear: 5.5}},
+    )
+    assert select_fastest(comparison, lambda config: True)[:2] == (False, cheap)
 
 
 def test_the_graphs_winner_is_an_eager_finalist_though_another_of_its_family_led_the_search():

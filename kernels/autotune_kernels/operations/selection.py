@@ -72,6 +72,16 @@ class Comparison(NamedTuple):
                 return False
         return True
 
+    def regrets(self, configs: Sequence[Config]) -> dict[Config, float]:
+        """Each one's time over the fastest's, at the top of the bucket: the worse of two hosts' ratios."""
+        m, here = next(iter(self.times_us)), {config: self.top[config] for config in configs}
+        graphed = self.gpu_us.get(m, {})
+        faster = {
+            config: max(min(graphed.get(config, us), us), self.host_us.get((m, config), 0.0) / _FASTER_HOST)
+            for config, us in here.items()
+        }
+        return {config: max(at[config] / min(at.values()) for at in (here, faster)) for config in configs}
+
     def _holds_on_slower_host(self, config: Config) -> bool:
         for m, at in self.times_us.items():
             ours, theirs = (self.host_us.get((m, one), 0.0) for one in (config, self.baseline))
@@ -105,9 +115,9 @@ def select_fastest(comparison: Comparison, is_portable: Callable[[Config], bool]
     )
     eligible = ahead or ranked
     # A layer that has only FP8 weights runs the best config even where the baseline won, and on any host.
-    leading = list(filter(comparison.holds_on_faster_host, eligible)) or eligible
-    best = leading[0]
-    if incumbent is not None and incumbent in leading and top[incumbent] <= top[best] * MARGIN:
+    cost = {config: top[config] for config in ahead} or comparison.regrets(ranked)
+    best = min(cost, key=cost.__getitem__)
+    if incumbent is not None and cost.get(incumbent, math.inf) <= cost[best] * MARGIN:
         best = incumbent
     runner_up = next((config for config in eligible if config != best and is_portable(config)), None)
     gains = [at[baseline] / at[ranked[0]] for at in points]
