@@ -107,6 +107,8 @@ class Startup:
             source = self._source(problem)
         if sources().faults:
             return sources().faults[0]
+        if source == "default" and isinstance(problem, ExpertsProblem) and sources().strict:
+            return "untuned, and AUTOTUNE_STRICT is set"
         if source == "default" and gpu.capability not in MEASURED_CAPABILITIES:
             return f"untuned, and no default has been measured on {gpu.name}"
         return None

@@ -17,6 +17,7 @@ from vllm.model_executor.layers.fused_moe.experts.triton_deep_gemm_moe import Tr
 from vllm.model_executor.layers.fused_moe.oracle import fp8 as oracle
 from vllm.model_executor.layers.fused_moe.runner import moe_runner
 
+import autotune
 from autotune.engines.plugins import stock_calls
 from autotune.engines.plugins.entry import VLLM
 from autotune.engines.plugins.vllm import compat
@@ -142,6 +143,22 @@ def test_untuned_experts_run_defaults_that_compile_only_at_the_start(rig, fake, 
     assert all(error_at(rig, model, checkpoint, m) < 0.1 for m in (1, 2, 17, 100, 600))
     assert len(fake.compiled) == compiled > 0
     assert "1 layers of experts: 0 tuned, 0 shipped, 1 default, 0 declined." in rig.lines[0]
+
+
+@pytest.mark.parametrize("form", ["fp8-block", None])
+def test_strict_mode_leaves_untuned_experts_as_they_are(rig, fake, monkeypatch, form):
+    monkeypatch.setenv("AUTOTUNE_STRICT", "1")
+    autotune.reload()
+    model = load(rig, ExpertsCheckpoint(form, width=768))
+    assert model.experts.routed_experts.w2_weight.dtype is (FP8 if form else torch.bfloat16)
+    assert "1 declined (1 because untuned, and AUTOTUNE_STRICT is set" in rig.lines[0]
+
+
+def test_a_win_at_one_m_does_not_quantize_experts_that_may_lose_at_the_others(rig, fake):
+    fake.tune(problem_for(None), buckets=[(1, 1)])
+    model = load(rig, ExpertsCheckpoint(None))
+    assert model.experts.routed_experts.w2_weight.dtype is torch.bfloat16
+    assert "1 declined (1 because untuned, and too small" in rig.lines[0]
 
 
 def test_an_unmeasured_gpu_needs_winners_up_to_the_largest_batch_and_the_compile_cache_follows(rig, fake):

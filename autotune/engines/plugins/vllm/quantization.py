@@ -90,14 +90,15 @@ def _experts_method(layer: nn.Module, load: Load) -> Any:
 def _why_16_bits(problem: ExpertsProblem, load: Load) -> str | None:
     """Experts are most of a model, so they never keep both copies."""
     best, fp8 = (load.experts_entries(problem, fallback=fallback) for fallback in (True, False))
+    guesses = (one.choice.reason for one in best if one.choice.source == "default" and not one.configs)
     if not any(entry.configs for entry in best):
-        guesses = (entry.choice.reason for entry in best if entry.choice.source == "default")
         return next(guesses, _ALWAYS_LOSES)
+    if memory_budget(load.vllm_config) is not None:
+        return None
     times = [(entry.choice.time_us, entry.choice.bf16_us) for entry in fp8]
-    loses = any(ours and bf16 and ours > (1 + MAX_LOSS) * bf16 for ours, bf16 in times)
-    if loses and memory_budget(load.vllm_config) is None:
+    if any(ours and bf16 and ours > (1 + MAX_LOSS) * bf16 for ours, bf16 in times):
         return "FP8 would be slower than 16 bits at some M"
-    return None
+    return next(guesses, None)
 
 
 class AutotuneLinearMethod(compat.LinearMethodBase):  # type: ignore[misc]
