@@ -102,6 +102,24 @@ def dispatch_table(problem: AnyProblem, device: Device | None, mode: str, fallba
     return DispatchTable(tuple(span.bucket.m for span in found[:-1]), tuple(entries))
 
 
+def eager_without_margin(problem: Problem, device: Device | None) -> DispatchTable:
+    """Eager mode's table, with FP8 wherever it wins in a graph and was timed no slower than BF16 eagerly."""
+    best, fp8 = (dispatch_table(problem, device, "eager", fallback) for fallback in (True, False))
+    if launch_outlasts(0.0):
+        return best
+    graphed = dispatch_table(problem, device, "graph", True)
+    edges = tuple(sorted({*best.edges, *fp8.edges, *graphed.edges}))
+
+    def entry_at(m: int) -> Entry:
+        choice, configs, _ = fp8.at(m)
+        is_no_slower = choice.time_us and choice.bf16_us and choice.time_us <= choice.bf16_us
+        if is_no_slower and graphed.at(m).configs and not best.at(m).configs:
+            return Entry(choice, configs[:1])
+        return best.at(m)
+
+    return DispatchTable(edges, tuple(entry_at(m) for m in (1, *(edge + 1 for edge in edges))))
+
+
 def stored_configs(
     problem: AnyProblem, device: Device | None, *, fallback: bool
 ) -> tuple[tuple[int, ...], list[tuple[Config, ...]]]:

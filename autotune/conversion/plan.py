@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -79,6 +79,7 @@ class Plan:
     mode: str | None
     invariant: bool
     mixes: tuple[Mix, ...] = ()
+    margin: bool = True
 
     @cached_property
     def _handle(self) -> Handle:
@@ -94,7 +95,7 @@ class Plan:
         return modes_of(self._handle)
 
     def _look_up(self, mode: str, fallback: bool) -> DispatchTable:
-        return look_up(self._handle, self.gpu, mode, fallback)
+        return look_up(self._handle, self.gpu, mode, fallback, self.margin)
 
     @cached_property
     def ranges(self) -> list[RangeChoices]:
@@ -163,6 +164,14 @@ class Plan:
     def may_gain(self) -> bool:
         """Whether keeping the 16-bit weight too could save time, if only on another host."""
         return any(span.loss_us or span.seems_to_win for case in self._cases for span, _ in case)
+
+    @cached_property
+    def lacks_margin(self) -> bool:
+        """Whether at some M eager calls get BF16 only as a margin for other CPUs, while graphs get FP8."""
+        if self.mode is not None:
+            return False
+        usual, without = (look_up(self._handle, self.gpu, "eager", True, margin) for margin in (True, False))
+        return any(usual.at(m) != without.at(m) for m, _ in spans(without.edges))
 
     @property
     def winner_failed(self) -> bool:
@@ -233,6 +242,20 @@ def choose_weights(
                 first.add(name)
     both = _second_copies(in_fp8, memory_budget, first)
     return {name: "both" if name in both else "fp8" if name in in_fp8 else "bf16" for name in plans}
+
+
+def with_margins(plans: Mapping[str, Plan], weights: Mapping[str, Weights]) -> dict[str, Plan]:
+    """Once an FP8-only layer goes without the margin for other CPUs, layers with both weights do too.
+
+    An eager step that mixes a few cuBLAS calls among ours takes the host longer than one with either alone.
+    """
+    is_given_up = any(weights[name] == "fp8" and plan.lacks_margin for name, plan in plans.items())
+    return {
+        name: replace(plan, margin=False)
+        if is_given_up and weights[name] == "both" and not plan.mode
+        else plan
+        for name, plan in plans.items()
+    }
 
 
 def weights_without_winner(plan: Plan, memory_budget: float | None, rounded: bool) -> Weights:

@@ -38,6 +38,8 @@ class Policy(NamedTuple):
     invariant: bool
     fallback: bool
     only_16_bits: bool = False
+    margin: bool = True
+    """Whether an eager call gets BF16 where FP8 lacks only the margin for other CPUs."""
 
 
 class Watch(Protocol):
@@ -59,6 +61,7 @@ class WeightCopies(nn.Linear):
     _fallback: bool
     _invariant: bool
     _only_16_bits: bool = False
+    _margin: bool = True
     _rounded: bool = False  # whether the 16-bit copy was made from the FP8 one
     _dispatch: Dispatch
     _dtype: torch.dtype
@@ -86,7 +89,7 @@ class WeightCopies(nn.Linear):
         layer = cls()
         layer.out_features, layer.in_features = problem.n, problem.k
         layer._problem = make_problem(problem.n, problem.k, problem.recipe, problem.precise, problem.static)
-        layer._mode, layer._invariant, layer._fallback, layer._only_16_bits = policy
+        layer._mode, layer._invariant, layer._fallback, layer._only_16_bits, layer._margin = policy
         if input_scale is not None:
             input_scale = static_scale(input_scale, torch.device("cpu")).to(weight.device)
         layer.register_buffer("input_scale", input_scale)
@@ -249,6 +252,8 @@ class WeightCopies(nn.Linear):
         handle = Handle(with_dtype(self._problem, dtype), self._mode, self._invariant)
         if self._only_16_bits or not fp8:
             handle = replace(pin(handle, device, fallback), tables=_BF16_AT_EVERY_M, quantized=(), fused=())
+        elif not self._margin:
+            handle = pin(handle, device, fallback, margin=False)
         self._take(self._dispatch_of(handle, device, fallback), dtype)
         if self._invariant and self._dispatch.uses_bf16 and device.type == "cuda":
             message = "no FP8 kernel runs here, so an invariant layer runs a row at a time, which is slow"

@@ -17,6 +17,7 @@ from autotune._resolve.dispatch_table import (
     DispatchTable,
     complain_of_config,
     dispatch_table,
+    eager_without_margin,
     stored_configs,
 )
 from autotune._resolve.records import key_of, size_label
@@ -43,10 +44,19 @@ def modes_of(handle: Handle) -> tuple[str, ...]:
     return MODES if handle.mode is None else (handle.mode,)
 
 
-def look_up(handle: Handle, gpu: Device | None, mode: str, fallback: bool) -> DispatchTable:
-    """What lookup now says of the handle's layer, whatever choices the handle pins."""
+def look_up(
+    handle: Handle, gpu: Device | None, mode: str, fallback: bool, margin: bool = True
+) -> DispatchTable:
+    """What lookup now says of the handle's layer, whatever choices the handle pins.
+
+    Without `margin`, an eager call gets FP8 even where it lacks the margin for other CPUs.
+    """
     problem = _as_tuned(handle.problem)
-    return invariant_table(problem, gpu) if handle.invariant else dispatch_table(problem, gpu, mode, fallback)
+    if handle.invariant:
+        return invariant_table(problem, gpu)
+    if mode == "eager" and fallback and not margin:
+        return eager_without_margin(problem, gpu)
+    return dispatch_table(problem, gpu, mode, fallback)
 
 
 def _as_tuned(problem: Problem) -> Problem:
@@ -54,11 +64,11 @@ def _as_tuned(problem: Problem) -> Problem:
     return replace(problem, dtype="bfloat16", bias=False)
 
 
-def pin(handle: Handle, device: torch.device, fallback: bool) -> Handle:
+def pin(handle: Handle, device: torch.device, fallback: bool, margin: bool = True) -> Handle:
     """The handle with the choices that lookup now gives on this device. Strict mode refuses untuned ones."""
     gpu, tables = gpu_of(device), []
     for mode in modes_of(handle):
-        edges, entries = look_up(handle, gpu, mode, fallback)
+        edges, entries = look_up(handle, gpu, mode, fallback, margin)
         if gpu is not None and not all(entry.allowed for entry in entries):
             raise AutotuneError(
                 f"AUTOTUNE_STRICT is set, and {handle.problem.n}x{handle.problem.k} is not tuned at every M "

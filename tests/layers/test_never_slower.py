@@ -215,6 +215,45 @@ def test_the_margin_for_other_cpus_counts_where_it_costs_no_graph_anything(gpu, 
     assert weights(autotune.convert(stack(SQUARE), **options)) == [expected]
 
 
+WIDE = (2048, 128)
+
+
+def store_eager_bf16(gpu, shape, fp8_us, bucket=(65, 128)):
+    (n, k), best = shape, samples.pick(fp8_us, m=bucket[1], problem=Problem(*shape))
+    gpu.store(samples.winner(fp8_us, bucket, n=n, k=k, best=best, beats_baseline=False, mode="eager"))
+
+
+@pytest.mark.parametrize(
+    ("wide_us", "square_us", "options", "runs_fp8"),
+    [
+        (36.0, 36.0, {}, True),
+        (36.0, 36.0, {"drop_in": True}, True),
+        (36.0, 41.0, {}, False),
+        (None, 36.0, {}, False),
+        (36.0, 36.0, {"memory_budget": float("inf")}, False),
+        (36.0, 36.0, {"mode": "eager", "memory_budget": 0.6}, False),
+    ],
+)
+def test_a_second_copy_puts_no_bf16_call_among_fp8_ones_for_a_margin_that_the_model_has_given_up(
+    gpu, wide_us, square_us, options, runs_fp8
+):
+    gpu.tune(WIDE)
+    store_one_loss(gpu, (2049, 4096), 50.0)
+    store_eager_bf16(gpu, SQUARE, 39.0, (2049, 4096))
+    store_eager_bf16(gpu, SQUARE, square_us)
+    if wide_us:
+        store_eager_bf16(gpu, WIDE, wide_us)
+    summary = autotune.convert(model := stack(SQUARE, WIDE), **options)
+    assert weights(summary)[0] == "both"
+    assert ("bf16 at M=65-128" in str(summary).split("2048x128")[0]) != runs_fp8
+    for layer in (model[0], copy.deepcopy(model[0]), copy.deepcopy(model[0]).half().bfloat16()):
+        for m, expected in ((100, runs_fp8), (3000, False)):
+            gpu.launched.clear()
+            with torch.no_grad():
+                layer(rows(m))
+            assert bool(gpu.launched) == expected
+
+
 @pytest.mark.parametrize(("mode", "expected"), [(None, "bf16"), ("graph", "fp8")])
 def test_eager_times_do_not_count_without_the_cheap_launch(gpu, monkeypatch, mode, expected):
     monkeypatch.setattr(precedence, "installed_triton", lambda: "3.99.0")
