@@ -64,6 +64,14 @@ def test_a_search_starts_with_the_fastest_config(sizes, m, kinds):
     assert {fastest, EXPERTS.default(problem, m, H100)} <= set(search_space(problem, m, H100))
 
 
+@pytest.mark.parametrize(
+    "problem", [ExpertsProblem(128, 8, 2048, 768), ExpertsProblem(16, 8, 4096, 1536, ep=8)]
+)
+def test_the_default_groups_the_slots_of_eight_tokens(problem):
+    """On an H200, the matrix-vector kernels took 1.3 and 1.6 times as long there."""
+    assert [kind_of(EXPERTS.default(problem, m, H100)) for m in (4, 8)] == ["gemv", "t16"]
+
+
 @pytest.mark.parametrize("m", [1, 4])
 @pytest.mark.parametrize("sizes", FASTEST, ids=str)
 def test_a_search_for_few_tokens_also_starts_from_small_programs_with_no_dependent_launch(sizes, m):

@@ -23,7 +23,7 @@ def default_experts(
 ) -> Config | None:
     """A config that suits this M. Only a portable one runs on 16-bit weights, and so on a GPU with no FP8."""
     applies = {
-        ExpertsGemv.name: m == 1 or (m <= 8 and problem.rows_per_expert(m) <= 0.5),
+        ExpertsGemv.name: m == 1 or (m <= 4 and problem.rows_per_expert(m) <= 0.5),
         # Its shortest tile loses to the transposed ones that hold an expert's rows.
         ExpertsHopper.name: guess_block_m(problem, m) in ExpertsHopper.parameters["block_m"],
         ExpertsTiled.name: True,
