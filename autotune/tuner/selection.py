@@ -75,7 +75,12 @@ def with_gpu_times(
         so_far = eager._replace(gpu_us={m: known})
         if doubtful := [c for c in eager.survivors if c not in known and not so_far.holds_on_faster_host(c)]:
             known |= times(backend.compare(problem, m, "graph", [eager.baseline, *doubtful]) or {})
-    return eager._replace(gpu_us=gpu_us)
+    timed, top = eager._replace(gpu_us=gpu_us), next(iter(gpu_us))
+    # With no winner, the finalists are ranked for layers that have only FP8, and so by their kernels too.
+    unknown = [config for config in eager.survivors if config not in gpu_us[top]]
+    if unknown and len(eager.survivors) > 1 and not any(map(timed.beats_baseline, eager.survivors)):
+        gpu_us[top] |= times(backend.compare(problem, top, "graph", [eager.baseline, *unknown]) or {})
+    return timed
 
 
 def comparison_of(

@@ -9,7 +9,7 @@ from autotune._resolve.buckets import Bucket, standard_bucket
 from autotune._resolve.records import bucket_of, config_of
 from autotune.report.winners import winners_report
 from autotune.tuner.backends.base import Outcome
-from autotune.tuner.selection import rebenchmark
+from autotune.tuner.selection import rebenchmark, with_gpu_times
 from autotune_kernels.config import BF16, Config, Params
 from autotune_kernels.device import SHORT_NAMES
 from autotune_kernels.operations.dense import DENSE
@@ -256,6 +256,20 @@ def test_where_bf16_wins_eagerly_a_slow_kernel_is_not_kept_for_fp8_only_layers(i
         {16: {slow: 17.3, BF16: 10.2, fast: kernel_us}},
     )
     assert select_fastest(comparison, lambda config: config == slow) == (False, fast, slow, False)
+
+
+def test_where_bf16_wins_eagerly_a_finalist_is_not_charged_its_launch_as_its_kernel():
+    fast, slow = Config.of("sliced"), Config.of("hopper")
+    eager = Comparison(
+        {16: {fast: 20.0, BF16: 20.2, slow: 27.0}},
+        BF16,
+        [fast, slow],
+        None,
+        {(16, fast): 20.0, (16, BF16): 14.0, (16, slow): 27.0},
+    )
+    backend = FakeBackend(lambda config, m, mode: {BF16: 20.0, fast: 10.0, slow: 13.5}[config])
+    comparison = with_gpu_times(backend, PROBLEM, eager, {16: backend.compare(PROBLEM, 16, "graph", [BF16])})
+    assert select_fastest(comparison, lambda config: True)[:2] == (False, fast)
 
 
 def test_where_bf16_wins_eagerly_a_slightly_faster_kernel_does_not_excuse_a_slow_launch():
