@@ -107,8 +107,10 @@ class Startup:
             source = self._source(problem)
         if sources().faults:
             return sources().faults[0]
-        if source == "default" and isinstance(problem, ExpertsProblem) and sources().strict:
-            return "untuned, and AUTOTUNE_STRICT is set"
+        if isinstance(problem, ExpertsProblem):
+            entries = experts_dispatch.look_up(problem, gpu, fallback=False).entries
+            if not all(entry.allowed for entry in entries):
+                return "untuned at some M, and AUTOTUNE_STRICT is set"
         if source == "default" and gpu.capability not in MEASURED_CAPABILITIES:
             return f"untuned, and no default has been measured on {gpu.name}"
         return None

@@ -146,12 +146,17 @@ def test_untuned_experts_run_defaults_that_compile_only_at_the_start(rig, fake, 
 
 
 @pytest.mark.parametrize("form", ["fp8-block", None])
-def test_strict_mode_leaves_untuned_experts_as_they_are(rig, fake, monkeypatch, form):
+@pytest.mark.parametrize("is_partly_tuned", [False, True])
+def test_strict_mode_leaves_untuned_experts_as_they_are(rig, fake, monkeypatch, form, is_partly_tuned):
+    if is_partly_tuned:
+        fake.tune(problem_for(form, width=768), buckets=[(1, 1), (2, 16), (17, 256)])
     monkeypatch.setenv("AUTOTUNE_STRICT", "1")
     autotune.reload()
-    model = load(rig, ExpertsCheckpoint(form, width=768))
+    sizes = {"max_num_batched_tokens": 256, "max_num_seqs": 8, "max_model_len": 128}
+    scheduler = SchedulerConfig(**sizes, is_encoder_decoder=False)
+    model = load(rig, ExpertsCheckpoint(form, width=768), scheduler_config=scheduler)
     assert model.experts.routed_experts.w2_weight.dtype is (FP8 if form else torch.bfloat16)
-    assert "1 declined (1 because untuned, and AUTOTUNE_STRICT is set" in rig.lines[0]
+    assert "1 declined (1 because untuned at some M, and AUTOTUNE_STRICT is set" in rig.lines[0]
 
 
 def test_a_win_at_one_m_does_not_quantize_experts_that_may_lose_at_the_others(rig, fake):
