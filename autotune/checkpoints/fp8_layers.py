@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 import torch
 from torch import nn
 
 from autotune.checkpoints.checkpoint import Checkpoint
 from autotune.conversion.options import Options
-from autotune.conversion.plan import Plan, Weights, choose_weights
+from autotune.conversion.plan import Plan, Weights, choose_weights, with_margins
 from autotune.conversion.replacing import replace_layers
 from autotune.conversion.sites import plain_name
 from autotune.conversion.sources import Source
@@ -46,6 +47,12 @@ class Fp8Layers:
         unrounded = {path for path, layer in saved.items() if layer.high_precision}
         undecided = {path: plan for path, plan in self._plans.items() if path not in self._weights}
         self._weights |= choose_weights(undecided, self._budget, devices.keys() - unrounded, unrounded)
+        if options.memory_budget is None and checkpoint.manifest:
+            for path, layer in saved.items():
+                if not layer.margin and self._plans[path].mode is None:
+                    self._plans[path] = replace(self._plans[path], margin=False)
+        else:
+            self._plans = with_margins(self._plans, self._weights, self._budget)
 
     def _plan(self, path: str, device: torch.device) -> Plan:
         options, saved = self._options, self._checkpoint.saved.get(self._names.get(path, ""))

@@ -28,7 +28,8 @@ _STORED_NAMES = {"high_precision": "wide"}
 class SavedLayer:
     """`high_precision`, stored as "wide", is whether the layer's 16-bit weight is saved under `EXTRAS`.
 
-    `only_16_bits` marks a layer that stayed in 16 bits although FP8 wins at some M.
+    `only_16_bits` marks a layer that stayed in 16 bits although FP8 wins at some M. Without `margin`,
+    eager calls run FP8 even where it lacks the margin for other CPUs.
     """
 
     recipe: str
@@ -38,6 +39,7 @@ class SavedLayer:
     high_precision: bool
     invariant: bool
     only_16_bits: bool
+    margin: bool
 
 
 @dataclass(frozen=True)
@@ -119,7 +121,8 @@ def _experts(path: Path, name: str, fields: object) -> SavedExperts:
 
 
 def _layer(path: Path, name: str, fields: object) -> SavedLayer:
-    match {"invariant": False, "only_16_bits": False} | fields if isinstance(fields, dict) else fields:
+    if_absent = {"invariant": False, "only_16_bits": False, "margin": True}
+    match if_absent | fields if isinstance(fields, dict) else fields:
         case {
             "recipe": recipe,
             "static": bool(static),
@@ -128,6 +131,7 @@ def _layer(path: Path, name: str, fields: object) -> SavedLayer:
             "wide": bool(high_precision),
             "invariant": bool(invariant),
             "only_16_bits": bool(only_16_bits),
+            "margin": bool(margin),
         } if recipe in RECIPES and mode in (None, *MODES):
-            return SavedLayer(recipe, static, precise, mode, high_precision, invariant, only_16_bits)
+            return SavedLayer(recipe, static, precise, mode, high_precision, invariant, only_16_bits, margin)
     raise InputError(f"{path} is damaged: the entry of {name} is {fields!r}")

@@ -27,7 +27,7 @@ from autotune.conversion import placement, sites
 from autotune.conversion.experts import ExpertsConversion
 from autotune.conversion.experts_sites import stacks_of
 from autotune.conversion.options import Options, Selection
-from autotune.conversion.plan import Plan, Weights, choose_weights
+from autotune.conversion.plan import Plan, Weights, choose_weights, with_margins
 from autotune.conversion.replacing import replace_layers
 from autotune.conversion.save_pretrained import METHOD, SavingQuantizer
 from autotune.conversion.sources import Source, source_of
@@ -285,6 +285,7 @@ class _Load:
             devices = {path: placement.running_device(model.get_submodule(path)) for path in plans}
             layers = Fp8Layers(self._checkpoint, devices, source, self._options)
             return layers.install(model, self._left, experts, bytes_before, copy=False)
+        plans = with_margins(plans, self._weights, self._options.memory_budget)
         fused = replace_layers(model, plans, self._weights, source, self._options)
         return summarize(model, plans, self._left, fused, bytes_before, self._options.memory_budget, experts)
 

@@ -142,7 +142,9 @@ def _manifest(layers: dict[str, Linear]) -> Manifest:
     for path, layer in layers.items():
         problem, high_precision = layer._problem, layer._high_precision_copy() is not None
         settings = problem.recipe, problem.static, problem.precise, layer._mode
-        saved[path] = SavedLayer(*settings, high_precision, layer._invariant, layer._only_16_bits)
+        saved[path] = SavedLayer(
+            *settings, high_precision, layer._invariant, layer._only_16_bits, layer._margin
+        )
         if layer._dispatch.uses_fp8:
             plan = Plan(problem, layer._device, layer._mode, layer._invariant)
             used_bytes += plan.fp8_bytes + (plan.high_precision_bytes if high_precision else 0)

@@ -17,7 +17,7 @@ from autotune.conversion.accuracy import measure
 from autotune.conversion.experts import ExpertsConversion
 from autotune.conversion.experts_sites import stacks_of
 from autotune.conversion.options import Options, Selection
-from autotune.conversion.plan import Plan, choose_weights
+from autotune.conversion.plan import Plan, choose_weights, with_margins
 from autotune.conversion.replacing import replace_layers
 from autotune.conversion.sources import loaded_scheme, release_compressed_tensors, source_of
 from autotune.conversion.summary import Summary, model_bytes, summarize
@@ -101,6 +101,7 @@ def convert(
                 experts.leave(path, f"their error is over max_error, {selection.max_error:.2%}")
 
     weights = choose_weights(plans, options.memory_budget, rounded)
+    plans = with_margins(plans, weights, options.memory_budget)
     experts.choose_weights(rounded)
     bytes_before = model_bytes(model)
     experts.replace(model)

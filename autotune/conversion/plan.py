@@ -167,11 +167,13 @@ class Plan:
 
     @cached_property
     def lacks_margin(self) -> bool:
-        """Whether at some M eager calls get BF16 only as a margin for other CPUs, while graphs get FP8."""
+        """Whether, at some M that it runs, eager calls get BF16 only as a margin for other CPUs."""
         if self.mode is not None:
             return False
         usual, without = (look_up(self._handle, self.gpu, "eager", True, margin) for margin in (True, False))
-        return any(usual.at(m) != without.at(m) for m, _ in spans(without.edges))
+        differing = [m for m, _ in spans(without.edges) if usual.at(m) != without.at(m)]
+        eager = (span for case in self._cases for span, _ in case if span.mode == "eager")
+        return any(span.bucket.covers(m) for span in eager for m in differing)
 
     @property
     def winner_failed(self) -> bool:
@@ -244,12 +246,16 @@ def choose_weights(
     return {name: "both" if name in both else "fp8" if name in in_fp8 else "bf16" for name in plans}
 
 
-def with_margins(plans: Mapping[str, Plan], weights: Mapping[str, Weights]) -> dict[str, Plan]:
+def with_margins(
+    plans: Mapping[str, Plan], weights: Mapping[str, Weights], memory_budget: float | None
+) -> dict[str, Plan]:
     """Once an FP8-only layer goes without the margin for other CPUs, layers with both weights do too.
 
     An eager step that mixes a few cuBLAS calls among ours takes the host longer than one with either alone.
     """
-    is_given_up = any(weights[name] == "fp8" and plan.lacks_margin for name, plan in plans.items())
+    is_given_up = memory_budget != math.inf and any(
+        weights[name] == "fp8" and plan.lacks_margin for name, plan in plans.items()
+    )
     return {
         name: replace(plan, margin=False)
         if is_given_up and weights[name] == "both" and not plan.mode
@@ -273,7 +279,7 @@ def _second_copies(plans: Mapping[str, Plan], memory_budget: float, first: Colle
     spare = allowed - sum(plan.fp8_bytes for plan in plans.values())
     chosen = set()
     for name, plan in sorted(plans.items(), key=lambda item: (item[0] not in first, -item[1].gain)):
-        if plan.gain and plan.high_precision_bytes <= spare:
+        if (plan.gain or (name in first and plan.may_gain)) and plan.high_precision_bytes <= spare:
             chosen.add(name)
             spare -= plan.high_precision_bytes
     return chosen

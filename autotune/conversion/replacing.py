@@ -12,7 +12,7 @@ from autotune.conversion import placement, sites
 from autotune.conversion.gated_mlp import GatedForward, fuse_mlps
 from autotune.conversion.gated_pattern import gated_parts
 from autotune.conversion.options import Options
-from autotune.conversion.plan import Plan, Weights, weights_without_winner, with_margins
+from autotune.conversion.plan import Plan, Weights, weights_without_winner
 from autotune.conversion.sources import Source
 from autotune.layers.drop_in import DropInLinear
 from autotune.layers.fp8_tensor import Fp8Tensor
@@ -32,7 +32,6 @@ def replace_layers(
     An old layer is replaced only after the new one has run, so a failure leaves a working model.
     """
     paths = {names[0]: names for names in sites.linear_sites(model)}
-    plans = with_margins(plans, weights)
     # Layers that drop their 16-bit weight go first, smallest first, to free memory for converting the rest.
     try:
         for path in sorted(

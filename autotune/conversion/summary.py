@@ -114,8 +114,6 @@ def summarize(
         if errors is not None and error is None and path in plans:
             reason += "; no sample reached it"
         ranges = plans[path].ranges if path in plans else ()
-        if ranges and isinstance(layer, Linear) and not layer._margin:
-            ranges = replace(plans[path], margin=False).ranges
         invariant = isinstance(layer, Linear) and layer._invariant
         layers.append(LayerSummary(path, *sites.shape_of(layer), weights, reason, error, ranges, invariant))
 

@@ -245,15 +245,15 @@ class WeightCopies(nn.Linear):
         self._hold(kept, fp8)
 
     def _dispatch_of(self, handle: Handle, device: torch.device, fallback: bool) -> Dispatch:
-        return Dispatch(handle, device, self.bias is not None, fallback, keeps_weight=True)
+        return Dispatch(
+            handle, device, self.bias is not None, fallback, keeps_weight=True, margin=self._margin
+        )
 
     def _bind(self, dtype: torch.dtype, device: torch.device, fallback: bool, fp8: bool = True) -> None:
         """Looks up the layer's choices for this dtype and device. Without `fp8`, they are all 16-bit."""
         handle = Handle(with_dtype(self._problem, dtype), self._mode, self._invariant)
         if self._only_16_bits or not fp8:
             handle = replace(pin(handle, device, fallback), tables=_BF16_AT_EVERY_M, quantized=(), fused=())
-        elif not self._margin:
-            handle = pin(handle, device, fallback, margin=False)
         self._take(self._dispatch_of(handle, device, fallback), dtype)
         if self._invariant and self._dispatch.uses_bf16 and device.type == "cuda":
             message = "no FP8 kernel runs here, so an invariant layer runs a row at a time, which is slow"

@@ -230,11 +230,18 @@ class Dispatch:
     """
 
     def __init__(
-        self, handle: Handle, device: torch.device, bias: bool, fallback: bool, *, keeps_weight: bool = False
+        self,
+        handle: Handle,
+        device: torch.device,
+        bias: bool,
+        fallback: bool,
+        *,
+        keeps_weight: bool = False,
+        margin: bool = True,
     ) -> None:
         pinned = _still_legal(handle, gpu_of(device))
         self.looked_up_in = sources() if pinned is None else None
-        pinned = pinned or pin(handle, device, fallback)
+        pinned = pinned or pin(handle, device, fallback, margin)
         self.handle = str(pinned)
         """The text of a pinned handle that gives these same choices."""
         self.problem, self.invariant = replace(handle.problem, bias=bias), handle.invariant

@@ -8,6 +8,7 @@ import torch
 
 import autotune
 from autotune._resolve import precedence
+from autotune._resolve.dispatch_table import eager_without_margin
 from autotune.runtime import runner
 from autotune_kernels.problem import Problem
 from autotune_kernels.reference import Quantized
@@ -231,11 +232,13 @@ def store_eager_bf16(gpu, shape, fp8_us, bucket=(65, 128)):
         (36.0, 41.0, {}, False),
         (None, 36.0, {}, False),
         (36.0, 36.0, {"memory_budget": float("inf")}, False),
+        (39.5, 36.0, {"memory_budget": float("inf")}, False),
+        (36.0, 36.0, {"m": [1, 3000]}, False),
         (36.0, 36.0, {"mode": "eager", "memory_budget": 0.6}, False),
     ],
 )
 def test_a_second_copy_puts_no_bf16_call_among_fp8_ones_for_a_margin_that_the_model_has_given_up(
-    gpu, wide_us, square_us, options, runs_fp8
+    gpu, wide_us, square_us, options, runs_fp8, tmp_path
 ):
     gpu.tune(WIDE)
     store_one_loss(gpu, (2049, 4096), 50.0)
@@ -246,12 +249,35 @@ def test_a_second_copy_puts_no_bf16_call_among_fp8_ones_for_a_margin_that_the_mo
     summary = autotune.convert(model := stack(SQUARE, WIDE), **options)
     assert weights(summary)[0] == "both"
     assert ("bf16 at M=65-128" in str(summary).split("2048x128")[0]) != runs_fp8
-    for layer in (model[0], copy.deepcopy(model[0]), copy.deepcopy(model[0]).half().bfloat16()):
+    autotune.save(model, tmp_path / "saved")
+    loaded = stack(SQUARE, WIDE)
+    assert weights(autotune.load(loaded, tmp_path / "saved")) == weights(summary)
+    for layer in (model[0], loaded[0], copy.deepcopy(model[0]), copy.deepcopy(model[0]).half().bfloat16()):
         for m, expected in ((100, runs_fp8), (3000, False)):
             gpu.launched.clear()
             with torch.no_grad():
                 layer(rows(m))
             assert bool(gpu.launched) == expected
+
+
+def test_layers_that_were_built_one_by_one_keep_their_margins_when_loaded(gpu, tmp_path):
+    gpu.tune(SQUARE, WIDE)
+    for shape in (SQUARE, WIDE):
+        store_eager_bf16(gpu, shape, 36.0)
+    model = stack(SQUARE, WIDE)
+    model[0], model[1] = (autotune.Linear.from_linear(model[i], fallback=not i) for i in (0, 1))
+    autotune.save(model, tmp_path / "saved")
+    autotune.load(loaded := stack(SQUARE, WIDE), tmp_path / "saved")
+    with torch.no_grad():
+        x = rows(100)
+        assert torch.equal(loaded(x), model(x))
+
+
+@pytest.mark.parametrize(("triton", "precision"), [("3.6.0", "fp8"), ("3.99.0", "bf16")])
+def test_the_margin_is_never_given_up_without_the_cheap_launch(gpu, monkeypatch, triton, precision):
+    monkeypatch.setattr(precedence, "installed_triton", lambda: triton)
+    store_one_loss(gpu, (65, 128), 36.0, "eager")
+    assert eager_without_margin(Problem(*SQUARE), gpu.device).at(100).choice.precision == precision
 
 
 @pytest.mark.parametrize(("mode", "expected"), [(None, "bf16"), ("graph", "fp8")])
