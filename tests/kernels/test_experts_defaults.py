@@ -1,4 +1,7 @@
-"""The untuned configs of routed experts, and where a search starts, against times taken on an H100."""
+"""The untuned configs of routed experts, and where a search starts, against measured times.
+
+Tiles were ranked on an H100, and dependent launch was judged on an H200.
+"""
 
 import pytest
 
@@ -14,7 +17,7 @@ H100 = SHORT_NAMES["h100"]
 _TILED = {"down_block_n": 128, "stages": 3, "down_stages": 3, "warps": 4, "pdl": 1}
 _HOPPER = {"down_block_n": 256, "pdl": 1}
 GROUPED = {
-    "t16": Config.of("experts_tiled", block_m=16, **_TILED),
+    "t16": Config.of("experts_tiled", block_m=16, **_TILED | {"pdl": 0}),
     "t32": Config.of("experts_tiled", block_m=32, **_TILED),
     "h64": Config.of("experts_hopper", block_m=64, stages=5, down_stages=5, **_HOPPER),
     "h128": Config.of("experts_hopper", block_m=128, stages=4, down_stages=4, **_HOPPER),
@@ -72,20 +75,25 @@ def test_the_default_groups_the_slots_of_eight_tokens(problem):
     assert [kind_of(EXPERTS.default(problem, m, H100)) for m in (4, 8)] == ["gemv", "t16"]
 
 
-@pytest.mark.parametrize("m", [1, 4])
 @pytest.mark.parametrize("sizes", FASTEST, ids=str)
-def test_a_search_for_few_tokens_also_starts_from_small_programs_with_no_dependent_launch(sizes, m):
-    """On an H200 these were 4% to 18% faster, and a search that lacked the start could miss them."""
-    problem = ExpertsProblem(*sizes, "blockwise")
-    seeds = {seed.config for seed in EXPERTS.seeds(problem, [m], H100, Hints(None, [], []))}
-    [start] = (config for config in seeds & {*search_space(problem, m, H100)} if not config.params["pdl"])
-    assert kind_of(start) == "gemv" and start.params["warps"] == 2
+def test_one_token_defaults_to_small_programs_with_no_dependent_launch(sizes):
+    """On an H200, the best config with dependent launch took 4% to 18% longer than the best without."""
+    default = EXPERTS.default(ExpertsProblem(*sizes, "blockwise"), 1, H100)
+    assert (kind_of(default), default.params["warps"], default.params["pdl"]) == ("gemv", 2, 0)
 
 
 @pytest.mark.parametrize("sizes", FASTEST, ids=str)
-def test_one_token_s_down_projection_has_at_most_eight_programs_for_each_sm(sizes):
+def test_one_start_with_dependent_launch_has_at_most_eight_down_programs_for_each_sm(sizes):
     problem = ExpertsProblem(*sizes, "blockwise")
-    assert problem.hidden / EXPERTS.default(problem, 1, H100).params["down_block_n"] <= 8 * H100.sm_count
+    seeds = [seed.config for seed in EXPERTS.seeds(problem, [1], H100, Hints(None, [], []))]
+    outputs = max(c.params["down_block_n"] for c in seeds if kind_of(c) == "gemv" and c.params["pdl"])
+    assert problem.hidden / outputs <= 8 * H100.sm_count
+
+
+@pytest.mark.parametrize("sizes", [(8, 2, 4096, 14336), (16, 2, 6144, 10752), (256, 8, 16384, 2048)], ids=str)
+def test_a_large_expert_s_default_is_one_that_a_search_tries(sizes):
+    problem = ExpertsProblem(*sizes)
+    assert EXPERTS.default(problem, 1, H100) in search_space(problem, 1, H100)
 
 
 @pytest.mark.parametrize("top_k", [1, 2, 6, 10, 40])

@@ -72,25 +72,31 @@ class ExpertsGemv(ExpertsFamily):
         )
 
     def guess(self, problem: ExpertsProblem, m: int, device: Device) -> Params:
-        return self._overlapped(problem, device)[0]
+        p = self._in_turn(problem)
+        fits = not self.why_illegal(p, problem, device) and self.suits(p, problem, 1, device)
+        return p if fits else self._overlapped(problem, device)[0]
 
     def seeds(self, problem: ExpertsProblem, m: int, device: Device) -> list[Params]:
-        """Without dependent launch the best programs are much smaller, so a search starts there too."""
+        """The best programs with and without dependent launch are too unlike for one to lead to the other."""
+        return [self._in_turn(problem), *self._overlapped(problem, device)]
+
+    def _in_turn(self, problem: ExpertsProblem) -> Params:
+        """Small programs, and no dependent launch."""
         places = next_power_of_2(problem.top_k)
-        in_turn = Params(
-            block_n=4,
-            block_k=_step(problem.hidden, shortest=256, longest=512),
+        block_k = max(_step(problem.hidden, 256, 512), covering(cdiv(problem.hidden, 16), 256, 2048))
+        return Params(
+            block_n=min(2048 // block_k, 4),
+            block_k=block_k,
             down_block_n=2,
             down_block_k=_step(problem.width, shortest=128, longest=1024 // places),
             warps=2,
             pdl=0,
         )
-        return [*self._overlapped(problem, device), in_turn]
 
     def _overlapped(self, problem: ExpertsProblem, device: Device) -> list[Params]:
         """The down projection's programs that the SMs hold load their weights while the first kernel ends.
 
-        A narrow expert would have too many, each with little to do. So the guess gives each more outputs, in
+        A narrow expert would have too many, each with little to do. So the first gives each more outputs, in
         shorter steps. The others have smaller programs.
         """
         found, places = [self._smallest(problem, device)], next_power_of_2(problem.top_k)
@@ -193,7 +199,9 @@ class ExpertsTiled(GroupedFamily):
         block_m = min(guess_block_m(problem, m), 64)
         tile = {"block_m": block_m, "down_block_n": GROUP, "warps": max(block_m // 8, 4)}
         # With three stages of a short tile, two programs fit on an SM.
-        return self._deepest(tile, problem, device, most=4 if block_m == 64 else 3)
+        p = self._deepest(tile, problem, device, most=4 if block_m == 64 else 3)
+        # With the shortest tile, dependent launch gains at most 2% and loses up to 8%.
+        return Params(p, pdl=0) if block_m == 16 else p
 
     def smem_bytes(self, p: Params, problem: ExpertsProblem, device: Device) -> int:
         def stages(count: int, columns: int) -> int:
