@@ -41,14 +41,20 @@ def rebenchmark(
     bucket: Bucket,
     searched: Mapping[Config, float],
     incumbents: Mapping[Mode, Config | None],
+    leader_only: bool = False,
 ) -> dict[Mode, TuningResult]:
-    """A result for each mode of `incumbents`. `searched` has the search's times, fastest first."""
+    """A result for each mode of `incumbents`. `searched` has the search's times, fastest first.
+
+    With `leader_only`, a mode that has an incumbent times only the first of the operation's finalists.
+    """
     operation, ms = operation_of(problem), comparison_points(problem, bucket)
     # The best portable config is always timed, so that there is a runner-up.
     portable = next(filter(operation.is_portable, searched), None)
     results: dict[Mode, TuningResult] = {}
     for mode, incumbent in incumbents.items():
         finalists = operation.finalists(problem, ms, backend.device, mode, searched)
+        if leader_only and incumbent is not None:
+            finalists = finalists[:1]
         # The graph's winner has held at every M of the bucket, and the search's best may not.
         won = [result.selection.best for result in results.values()]
         configs = [*finalists, *filter(None, [portable, incumbent, *won])]

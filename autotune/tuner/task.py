@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from autotune._resolve.buckets import Bucket
@@ -22,7 +22,7 @@ from autotune_kernels.operations.spec import AnyProblem, Operation, Seed
 # Configs asked for at once. They compile side by side, but none can learn from the others.
 BATCH = 9
 # For a task that has a shipped winner, unless the user says how long to search.
-SHORT_TRIALS = 12
+SHORT_TRIALS = BATCH
 # The share of the shipped winner's speed-up that a short search must find again.
 _KEPT_SPEED_UP = 0.9
 
@@ -45,12 +45,14 @@ class TaskTuner:
     history: TuningHistory
     clock: Clock
     on_outcome: Callable[[Outcome], None]
+    is_short: bool = False
+    """Whether only a search's leader may challenge the incumbent, which has won a full comparison before."""
 
     def run(self, task: TuningTask, trials: int, may_shorten: bool = False) -> bool:
         """`tune`, but if it may, it stops after a short search that does about as well as what is shipped."""
         if not (may_shorten and self.history.shipped(*task, task.operation.search_mode)):
             return self.tune(task, trials)
-        worked = self.tune(task, min(SHORT_TRIALS, trials))
+        worked = replace(self, is_short=True).tune(task, min(SHORT_TRIALS, trials))
         if not self._matches_shipped(task):
             worked |= self.tune(task, trials)
         return worked
@@ -72,7 +74,7 @@ class TaskTuner:
         outcomes = self._search(task, trials, space, known, is_half)
         searched = times(outcomes)
         incumbents = {mode: history.incumbent(*task, mode) for mode in modes_of(backend, problem)}
-        results = rebenchmark(backend, *task, searched, incumbents)
+        results = rebenchmark(backend, *task, searched, incumbents, leader_only=self.is_short)
         if not searched and OUT_OF_MEMORY in outcomes.values():
             raise NoResult(f"{task.operation.config_title} could not be timed: {OUT_OF_MEMORY.detail}")
         history.add_winners(problem, bucket, results)

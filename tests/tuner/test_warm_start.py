@@ -43,6 +43,7 @@ def tune(monkeypatch, db):
         backend = FakeBackend(cost, triton=version("triton"), replayed=replayed)
         backend.space = space
         monkeypatch.setattr(opening, "LocalBackend", lambda: backend)
+        run.compared = backend.compared
         return autotune.tune(shapes="4096x4096", m=[m], progress=False, **options)
 
     return run
@@ -63,6 +64,17 @@ def test_a_short_search_keeps_the_shipped_config_and_its_winner_serves(tune, pro
     # The shipped search says nothing of another Triton, so there a colleague's full search is better founded.
     assert {found.trials for found in run._winners} == {TRIALS if provenance is MEASURED else SHORT_TRIALS}
     assert tune(needle_takes(5.2)).already_tuned == 1
+
+
+def test_only_the_leader_of_a_short_search_challenges_the_shipped_config_and_it_can_win(tune):
+    ship(*shipped(time_us=16.0, provenance=OLD_TRITON))
+    run = tune(needle_takes(16.0))
+    [leader] = best_of(run)
+    assert run.measured == SHORT_TRIALS and leader != needle()
+    for _, _, configs in tune.compared:
+        assert {BF16, leader, needle()} <= set(configs) and len(configs) <= 4
+    tune(needle_takes(16.0), trials=TRIALS)
+    assert all(len(configs) > 4 for _, _, configs in tune.compared)
 
 
 def test_trials_ask_for_the_whole_search_which_goes_on_from_the_short_one(tune):
