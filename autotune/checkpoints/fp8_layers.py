@@ -47,7 +47,8 @@ class Fp8Layers:
         unrounded = {path for path, layer in saved.items() if layer.high_precision}
         undecided = {path: plan for path, plan in self._plans.items() if path not in self._weights}
         self._weights |= choose_weights(undecided, self._budget, devices.keys() - unrounded, unrounded)
-        if options.memory_budget is None and checkpoint.manifest:
+        # A model that was saved with no GPU has no budget, and has chosen no margins either.
+        if options.memory_budget is None and self._budget is not None:
             for path, layer in saved.items():
                 if not layer.margin and self._plans[path].mode is None:
                     self._plans[path] = replace(self._plans[path], margin=False)

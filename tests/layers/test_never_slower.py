@@ -273,6 +273,20 @@ def test_layers_that_were_built_one_by_one_keep_their_margins_when_loaded(gpu, t
         assert torch.equal(loaded(x), model(x))
 
 
+def test_a_model_that_was_saved_with_no_gpu_loads_as_convert_would_make_it(gpu, tmp_path):
+    gpu.tune(SQUARE, WIDE)
+    for shape in (SQUARE, WIDE):
+        store_eager_bf16(gpu, shape, 36.0)
+    device, gpu.device = gpu.device, None
+    autotune.convert(model := stack(SQUARE, WIDE))
+    autotune.save(model, tmp_path / "saved")
+    gpu.device = device
+    autotune.reload()
+    converted = autotune.convert(stack(SQUARE, WIDE))
+    loaded = autotune.load(stack(SQUARE, WIDE), tmp_path / "saved")
+    assert weights(loaded) == weights(converted) == ["fp8", "fp8"]
+
+
 @pytest.mark.parametrize(("triton", "precision"), [("3.6.0", "fp8"), ("3.99.0", "bf16")])
 def test_the_margin_is_never_given_up_without_the_cheap_launch(gpu, monkeypatch, triton, precision):
     monkeypatch.setattr(precedence, "installed_triton", lambda: triton)
