@@ -55,6 +55,6 @@ def test_the_shipped_tables_list_no_loser(monkeypatch):
         for stored in shipped_winners(gpu, pytest.fail):
             table = dispatch_table(problem_of(stored.key), as_device(gpu), stored.mode, True)
             choice, configs, _ = table.at(bucket_of(stored).m)
-            if choice.bf16_us == stored.baseline_us:  # and not a narrower bucket's
+            if (choice.bf16_us, choice.time_us) == (stored.baseline_us, stored.time_us):  # not a half's
                 times = {config_of(p): p.time_us for p in (stored.best, stored.runner_up) if p}
                 assert all(times[config] < stored.baseline_us for config in configs)
