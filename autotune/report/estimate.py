@@ -1,12 +1,14 @@
 """Estimates the times of a linear layer that nobody has tuned, from those of the shipped layers.
 
-At each M a layer's time is taken to be `a + b * N * K + c * K`: the launches; reading the weight or doing the
-arithmetic, whichever limits it at that M; and what grows with the input's length, such as quantizing it.
-BF16 and FP8 each get their own a, b and c. Only reports use this: lookup may not import it.
+At each M a layer's time is taken to be `a + b * N * K + c * K + d * N`: the launches; reading the weight or
+doing the arithmetic, whichever limits it at that M; quantizing the input; and writing the output. No one set
+of coefficients suits every size, so each layer gets a fit of its own, in which layers of like size count
+most. Only reports use this: lookup may not import it.
 """
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -21,13 +23,15 @@ from autotune.report.coverage import Coverage, Setting
 from autotune_db.records import Winner
 from autotune_kernels.operations.selection import MARGIN
 
-_FEWEST_SHAPES = 6  # twice as many as there are terms to fit
+_FEWEST_SHAPES = 6
 # How far a layer's N and K, and its number of weights, may lie beyond those of the measured layers.
 _SIDE_REACH, _WEIGHTS_REACH = 2, 4
 # Neither cuBLAS nor our kernels get their wide loads on other sizes.
 _ALIGNMENT = 16
 
 Size = tuple[int, int]
+Measured = Mapping[Size, Sequence[Winner]]
+"""Each size's winner at each of `EDGES`."""
 _Array = NDArray[np.floating[Any]]
 
 
@@ -51,10 +55,14 @@ class Estimate(NamedTuple):
 
 
 class Estimator:
-    """For one GPU and recipe. `measured` has each size's winner at each of `EDGES`."""
+    """For one GPU and recipe. `others` are the layers of any recipe, whose BF16 times hold here too."""
 
-    def __init__(self, measured: Mapping[Size, Sequence[Winner]]) -> None:
-        self.measured = measured
+    def __init__(self, measured: Measured, others: Measured | None = None) -> None:
+        self.measured, self.others = measured, others or {}
+        self._bf16_us = {
+            size: [w.baseline_us for w in found] for size, found in {**self.others, **measured}.items()
+        }
+        self._fp8_us = {size: [_fp8_us(w) for w in found] for size, found in measured.items()}
 
     def why_unknown(self, n: int, k: int) -> str | None:
         if len(self.measured) < _FEWEST_SHAPES:
@@ -71,46 +79,45 @@ class Estimator:
         """By M. Empty if the layer is too unlike the measured ones."""
         if self.why_unknown(n, k):
             return {}
-        times_us = self._coefficients @ _terms([(n, k)])[0]
-        return {m: Estimate(*pair) for m, pair in zip(EDGES, times_us.tolist(), strict=True)}
+        bf16_us, fp8_us = (_fitted(known, (n, k)).tolist() for known in (self._bf16_us, self._fp8_us))
+        return dict(zip(EDGES, map(Estimate, bf16_us, fp8_us), strict=True))
 
     @cached_property
     def layer_error(self) -> float:
         """The error that nine in ten of a layer's times stay within, when it is left out of the fit."""
-        terms, times_us = _terms(self.measured), self._times_us
         errors = [
-            _fit(np.delete(terms, row, axis=0), np.delete(times_us, row, axis=0)) @ terms[row] / own_us - 1
-            for row, own_us in enumerate(times_us)
+            _fitted({other: known[other] for other in known if other != size}, size) / known[size] - 1
+            for known in (self._bf16_us, self._fp8_us)
+            for size in self.measured
         ]
         return float(np.quantile(np.abs(errors), 0.9))
 
-    @cached_property
-    def _times_us(self) -> _Array:
-        """By size, then M, then BF16 or FP8."""
-        return np.array([[(w.baseline_us, _fp8_us(w)) for w in found] for found in self.measured.values()])
-
-    @cached_property
-    def _coefficients(self) -> _Array:
-        return _fit(_terms(self.measured), self._times_us)
-
 
 def estimators(shipped: Iterable[Winner]) -> dict[Setting, Estimator]:
-    """One for each GPU and recipe, from the linear layers that were timed at every standard M."""
+    """One for each GPU and recipe, from the linear layers that were timed at every standard M.
+
+    Times from two timing methods cannot share a fit, so each uses the method that most of its layers have.
+    """
     coverage = Coverage(shipped)
-    return {setting: Estimator(_measured(coverage, setting)) for setting in coverage.settings()}
+    by_method = {setting: _measured(coverage, setting) for setting in coverage.settings()}
+    found = {}
+    for setting, own in by_method.items():
+        is_current = len(own[True]) >= len(own[False])
+        alike = (layers[is_current] for other, layers in by_method.items() if other.gpu == setting.gpu)
+        found[setting] = Estimator(own[is_current], dict(ChainMap(*alike)))
+    return found
 
 
-def _measured(coverage: Coverage, setting: Setting) -> dict[Size, list[Winner]]:
-    """Times from two timing methods cannot share a fit, so these are the layers of the more common one."""
-    current: dict[Size, list[Winner]] = {}
-    earlier: dict[Size, list[Winner]] = {}
+def _measured(coverage: Coverage, setting: Setting) -> dict[bool, dict[Size, Sequence[Winner]]]:
+    """By whether they were timed by today's method."""
+    found: dict[bool, dict[Size, Sequence[Winner]]] = {True: {}, False: {}}
     for key in coverage.keys(setting):
         if layer := key.layer:
             spans = coverage.spans(setting.gpu, key, "graph")
             timed = [w for m in EDGES if (w := winner_at(spans, m)) and bucket_of(w).m == m]
             if len(timed) == len(EDGES):
-                (current if any(map(is_timed_as_today, timed)) else earlier)[layer.n, layer.k] = timed
-    return max(current, earlier, key=len)
+                found[any(map(is_timed_as_today, timed))][layer.n, layer.k] = timed
+    return found
 
 
 def _fp8_us(winner: Winner) -> float:
@@ -118,20 +125,25 @@ def _fp8_us(winner: Winner) -> float:
 
 
 def _terms(sizes: Iterable[Size]) -> _Array:
-    """In units that give the three about the same magnitude."""
-    return np.array([(1, n * k / 2**24, k / 2**12) for n, k in sizes])
+    """In units that give the four about the same magnitude."""
+    return np.array([(1, n * k / 2**24, k / 2**12, n / 2**12) for n, k in sizes])
 
 
-def _fit(terms: _Array, times_us: _Array) -> _Array:
-    """The coefficients, by M and then BF16 or FP8, that give the least squared relative error."""
-    fitted = np.apply_along_axis(lambda series: _solve(terms / series[:, None]), 0, times_us)
-    return np.moveaxis(fitted, 0, -1)
+def _fitted(known_us: Mapping[Size, Sequence[float]], size: Size) -> _Array:
+    """The times of `size` at each M, by the least squared relative error in the known ones."""
+    n, k = np.log2(np.array(list(known_us)) / size).T
+    # In doublings: those of the number of weights count most, and those of N over K half as much.
+    nearness = 1 / np.sqrt((n + k) ** 2 + ((n - k) / 2) ** 2 + 0.25)
+    terms, by_m = _terms(known_us), np.array(list(known_us.values())).T
+    coefficients = [_solve(terms * (nearness / times_us)[:, None], nearness) for times_us in by_m]
+    fitted: _Array = np.array(coefficients) @ _terms([size])[0]
+    return fitted
 
 
-def _solve(shares: _Array) -> _Array:
+def _solve(terms: _Array, targets: _Array) -> _Array:
     """A term that comes out negative is dropped, so that no layer's estimate can be."""
     while True:
-        coefficients: _Array = np.linalg.lstsq(shares, np.ones(len(shares)), rcond=None)[0]
+        coefficients: _Array = np.linalg.lstsq(terms, targets, rcond=None)[0]
         if coefficients.min() > -1e-9:
             return coefficients
-        shares[:, coefficients.argmin()] = 0
+        terms[:, coefficients.argmin()] = 0

@@ -4,13 +4,14 @@ import json
 import random
 import runpy
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import pytest
 
 import autotune
 from autotune._resolve.buckets import EDGES, buckets
-from autotune._resolve.shipped import SWITCH
+from autotune._resolve.shipped import SWITCH, shipped_gpus, shipped_winners
 from autotune.report.estimate import estimators
 from autotune_db.table import read_table
 from cli.test_report import Page
@@ -48,7 +49,7 @@ def test_a_shipped_model_that_is_left_out_is_estimated_as_well_as_the_docs_say(m
     assert len({errors.table for errors in found}) >= 5
     assert len({errors.table for errors in found if errors.estimated == errors.shapes}) >= 4
     beyond_a_tenth = [errors.table for errors in found if max(errors.bf16, errors.fp8) > 0.1]
-    assert beyond_a_tenth == ["h100, rowwise, deepseek-v2-lite"]
+    assert beyond_a_tenth == ["h100, blockwise, qwen3-30b-a3b"]
     assert script["text"]() in (ROOT / "docs/report.md").read_text("utf-8")
 
 
@@ -122,12 +123,39 @@ def test_nothing_is_estimated_from_another_recipe_or_gpu_or_from_few_layers(cli,
     assert "nothing to report" in cli(f"report {NEW} {flags}", exit_code=1).stderr
 
 
-def test_whatever_was_measured_an_estimate_is_positive_and_grows_with_the_layer():
+def test_whatever_was_measured_an_estimate_is_positive():
     rng = random.Random(0)
     (estimator,) = estimators(table(times=lambda *_: (rng.uniform(1, 999), rng.uniform(1, 999)))).values()
-    small, large = estimator.estimates(1024, 1024), estimator.estimates(8192, 16384)
-    for m in EDGES:
-        assert all(0 < a <= b + 1e-6 for a, b in zip(small[m], large[m], strict=True))
+    for size in ((1024, 1024), (8192, 16384)):
+        assert min(min(estimator.estimates(*size)[m]) for m in EDGES) > 0
+
+
+@pytest.mark.parametrize("larger", [(2, 1), (1, 2)], ids=["n", "k"])
+def test_an_estimate_from_the_shipped_tables_grows_with_the_layer(monkeypatch, larger):
+    monkeypatch.delenv(SWITCH)
+    for estimator in estimators(shipped_winners(shipped_gpus()["h100"], pytest.fail)).values():
+        for n, k in product((2048, 4096, 7168), repeat=2):
+            small, large = estimator.estimates(n, k), estimator.estimates(n * larger[0], k * larger[1])
+            assert all(a < b for m in EDGES for a, b in zip(small[m], large[m], strict=True))
+
+
+def test_layers_of_like_size_count_most():
+    def times(n, k, m):
+        """Large layers get less out of the GPU, which the formula has no term for."""
+        return (3 + (n * k / 2**22) ** 1.3,) * 2
+
+    sizes = [(side, side) for side in (1024, 1536, 2048, 3072, 4096, 6144, 8192, 12288, 16384)]
+    (estimator,) = estimators(table(sizes, times)).values()
+    assert estimator.estimates(14336, 14336)[1] == pytest.approx(times(14336, 14336, 1), rel=0.1)
+
+
+def test_another_recipe_adds_to_what_is_known_of_bf16_alone():
+    def estimate(*shipped):
+        return next(e for s, e in estimators(shipped).items() if s.recipe == "rowwise").estimates(5120, 5120)
+
+    alone = estimate(*table())[16]
+    beside = estimate(*table(), *table([(5120, 5120)], lambda *_: (30.0, 25.0), recipe="tensorwise"))[16]
+    assert alone.baseline_us * 1.05 < beside.baseline_us < 30 and beside.fp8_us == alone.fp8_us
 
 
 def test_an_estimate_reaches_neither_lookup_nor_an_export(cli):
