@@ -75,9 +75,9 @@ def _estimated(study: Study) -> Iterator[Caveat]:
     if count := sum(map(is_stale, winners)):
         stale = ", stale" if count == len(winners) else ", in part stale"
     text = (
-        f"These were not measured: {_listed(study, ranges)}. Their times are fitted to the {len(measured)} "
-        f"layers that are shipped for this GPU and recipe ({tritons_of(winners)}{stale}). When each of "
-        f"those is left out of the fit, nine times in ten its estimate is within "
+        f"These were not measured: {_listed(study, ranges)}. Their FP8 times are fitted to the "
+        f"{len(measured)} layers that are shipped for this GPU and recipe ({tritons_of(winners)}{stale}). "
+        f"When each of those is left out of the fit, nine times in ten its estimate is within "
         f"{percent(study.estimator.layer_error)}. "
     )
     if len(measured) <= _FEW_SHAPES:

@@ -23,7 +23,8 @@ from autotune.report.coverage import Coverage, Setting
 from autotune_db.records import Winner
 from autotune_kernels.operations.selection import MARGIN
 
-_FEWEST_SHAPES = 6
+# A fit to few shapes follows their noise, so it goes without the output's term.
+_FEWEST_SHAPES, _SHAPES_FOR_EVERY_TERM = 6, 12
 # How far a layer's N and K, and its number of weights, may lie beyond those of the measured layers.
 _SIDE_REACH, _WEIGHTS_REACH = 2, 4
 # Neither cuBLAS nor our kernels get their wide loads on other sizes.
@@ -124,9 +125,9 @@ def _fp8_us(winner: Winner) -> float:
     return winner.best.time_us if winner.best else winner.baseline_us
 
 
-def _terms(sizes: Iterable[Size]) -> _Array:
-    """In units that give the four about the same magnitude."""
-    return np.array([(1, n * k / 2**24, k / 2**12, n / 2**12) for n, k in sizes])
+def _terms(sizes: Iterable[Size], count: int) -> _Array:
+    """The first `count`, in units that give the four about the same magnitude."""
+    return np.array([(1, n * k / 2**24, k / 2**12, n / 2**12)[:count] for n, k in sizes])
 
 
 def _fitted(known_us: Mapping[Size, Sequence[float]], size: Size) -> _Array:
@@ -134,9 +135,10 @@ def _fitted(known_us: Mapping[Size, Sequence[float]], size: Size) -> _Array:
     n, k = np.log2(np.array(list(known_us)) / size).T
     # In doublings: those of the number of weights count most, and those of N over K half as much.
     nearness = 1 / np.sqrt((n + k) ** 2 + ((n - k) / 2) ** 2 + 0.25)
-    terms, by_m = _terms(known_us), np.array(list(known_us.values())).T
+    count = 4 if len(known_us) >= _SHAPES_FOR_EVERY_TERM else 3
+    terms, by_m = _terms(known_us, count), np.array(list(known_us.values())).T
     coefficients = [_solve(terms * (nearness / times_us)[:, None], nearness) for times_us in by_m]
-    fitted: _Array = np.array(coefficients) @ _terms([size])[0]
+    fitted: _Array = np.array(coefficients) @ _terms([size], count)[0]
     return fitted
 
 

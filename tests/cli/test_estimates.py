@@ -130,6 +130,15 @@ def test_whatever_was_measured_an_estimate_is_positive():
         assert min(min(estimator.estimates(*size)[m]) for m in EDGES) > 0
 
 
+@pytest.mark.parametrize(("gpu", "bytes_a_us"), [("h100", 3.35e6), ("h200", 4.8e6)])
+def test_no_large_layer_is_estimated_faster_than_its_weight_can_be_read(monkeypatch, gpu, bytes_a_us):
+    monkeypatch.delenv(SWITCH)
+    for estimator in estimators(shipped_winners(shipped_gpus()[gpu], pytest.fail)).values():
+        for n, k in [(8192, 28672), (57344, 8192), (10240, 8192), (5120, 25600), (51200, 5120)]:
+            bf16_us, fp8_us = map(min, zip(*estimator.estimates(n, k).values(), strict=True))
+            assert min(bf16_us / 2, fp8_us) > n * k / bytes_a_us
+
+
 @pytest.mark.parametrize("larger", [(2, 1), (1, 2)], ids=["n", "k"])
 def test_an_estimate_from_the_shipped_tables_grows_with_the_layer(monkeypatch, larger):
     monkeypatch.delenv(SWITCH)
