@@ -61,6 +61,7 @@ def export(
       autotune export --out h100.json --gpu h100
       autotune export --out tables --format vllm
     """
+    from autotune.report.winners import untuned_experts_note
     from autotune_db.table import write_table
 
     if is_address(out):
@@ -85,6 +86,12 @@ def export(
         return
     write_table(Path(out), winners)
     say(f"Wrote {counted(len(winners), 'winner')} to {out}")
+    if (
+        selection.workload
+        and not linear_only
+        and (untuned := untuned_experts_note(winners, selection.workload))
+    ):
+        note(untuned)
     if not all(winner.key.layer for winner in winners):
         note("Older releases refuse this version 2 table: upgrade servers first, or add --linear-only.")
     if shipped := sum(source_of(winner) == "shipped" for winner in winners):

@@ -88,11 +88,18 @@ def select(
     hint = f". For the shipped tables, add --gpu {names}" if names and gpu is None else ""
     sizes = sizes_of(wanted) if wanted else None
 
-    def passes(winner: Winner) -> bool:
-        has_size = sizes is None or selecting_size(winner.key) in sizes
-        return has_size and recipe in (None, operation_for(winner.key).recipe(winner.key.fields))
+    def recipe_of(winner: Winner) -> object:
+        return operation_for(winner.key).recipe(winner.key.fields)
 
-    return Selection([*filter(passes, winners)], wanted, if_empty, [*filter(passes, shipped)], hint)
+    own, packaged = (
+        [winner for winner in found if sizes is None or selecting_size(winner.key) in sizes]
+        for found in (winners, shipped)
+    )
+    if recipe is not None:
+        if others := sorted({str(other) for other in map(recipe_of, own + packaged) if other} - {recipe}):
+            if_empty += f"; with --recipe {' or '.join(others)}, some do"
+        own, packaged = ([w for w in found if recipe_of(w) == recipe] for found in (own, packaged))
+    return Selection(own, wanted, if_empty, packaged, hint)
 
 
 db_or_table = click.option(

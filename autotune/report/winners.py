@@ -74,8 +74,8 @@ def winners_report(
         if operation == ExpertsProblem.operation and _has_eager(winners):
             totals.append("  Eager calls use the same winners.")
         blocks.append("\n".join(totals))
-    if workload and (untuned := _untuned_experts(winners, workload)):
-        blocks.append(fill(f"No winner here is for the routed experts {', '.join(untuned)}.", _WIDTH))
+    if workload and (untuned := untuned_experts_note(winners, workload)):
+        blocks.append(fill(untuned, _WIDTH))
     legend = list(dict.fromkeys(operation_for(found[0].key).legend for found in sections.values()))
     if _has_eager(winners):
         legend.append(_EAGER)
@@ -157,9 +157,10 @@ def _limits(winners: Sequence[Winner], workload: Workload) -> Iterator[str]:
         yield f"  It is not for the checkpoint's recipe, which is {workload.recipe}."
 
 
-def _untuned_experts(winners: Sequence[Winner], workload: Workload) -> list[str]:
+def untuned_experts_note(winners: Sequence[Winner], workload: Workload) -> str | None:
     tuned = {size_label(winner.key) for winner in winners}
-    return [shape.label for shape in workload.experts if shape.label not in tuned]
+    untuned = [shape.label for shape in workload.experts if shape.label not in tuned]
+    return f"No winner here is for the routed experts {', '.join(untuned)}." if untuned else None
 
 
 def _traffic_totals(winners: Sequence[Winner], traffic: Traffic) -> Iterator[str]:

@@ -18,6 +18,7 @@ TABLES = [
     ("h100", "rowwise", "deepseek-v2-lite", 1),
     ("h100", "rowwise", "llama-70b", 4),
     ("h100", "rowwise", "llama-70b", 8),
+    ("h100", "blockwise", "qwen3-30b-a3b", 1),
     ("h200", "rowwise", "llama-8b", 1),
 ]
 
@@ -52,6 +53,18 @@ def test_the_commands_need_only_the_gpu_s_name(line, said, monkeypatch, tmp_path
     result = CliRunner().invoke(main, [*line.split(), "--gpu", "h100", "--model", "llama-8b"])
     assert result.exit_code == 0
     assert said in result.stdout
+
+
+@pytest.mark.parametrize(("model", "is_said"), [("mixtral-8x7b", True), ("qwen3-30b-a3b", False)])
+def test_an_export_says_if_it_lacks_the_models_experts(model, is_said, tmp_path):
+    line = ["export", "--gpu", "h100", "--model", model, "--out", str(tmp_path / "t.json")]
+    result = CliRunner().invoke(main, line)
+    assert (result.exit_code, "No winner here is for the routed experts" in result.stderr) == (0, is_said)
+
+
+def test_a_recipe_that_is_not_shipped_for_a_layer_points_to_the_one_that_is():
+    line = ["show", "--gpu", "h100", "--experts", "128x8x2048x768", "--recipe", "rowwise"]
+    assert "with --recipe blockwise, some do" in " ".join(CliRunner().invoke(main, line).stderr.split())
 
 
 def test_doctor_says_where_to_tune_and_that_a_fused_table_is_whole(monkeypatch):
