@@ -46,7 +46,8 @@ def _worth_showing(coverage: Coverage, each: Sequence[Study], recipe: str | None
         return [*usual, *(study for study in own if study not in usual)]
     whole = [study for study in each if _is_whole(study) and _has_experts_winners(study)]
     shown = [study for study in each if study in own or study in whole or (study in usual and not own)]
-    return shown or list(each)
+    # An answer for all the layers comes before a "not known yet".
+    return sorted(shown or each, key=lambda study: not study.whole_totals(study.mode))
 
 
 def _is_whole(study: Study) -> bool:

@@ -55,6 +55,13 @@ def test_the_commands_need_only_the_gpu_s_name(line, said, monkeypatch, tmp_path
     assert said in result.stdout
 
 
+def test_a_report_opens_with_the_recipe_that_has_an_answer():
+    said = CliRunner().invoke(main, ["report", "--gpu", "h100", "--model", "qwen3-30b-a3b"]).stdout
+    first, second = (line for line in said.splitlines() if line.startswith("NVIDIA"))
+    assert "blockwise, precise, fused: Yes" in first
+    assert "rowwise, fused: Not known yet" in second
+
+
 @pytest.mark.parametrize(("model", "is_said"), [("mixtral-8x7b", True), ("qwen3-30b-a3b", False)])
 def test_an_export_says_if_it_lacks_the_models_experts(model, is_said, tmp_path):
     line = ["export", "--gpu", "h100", "--model", model, "--out", str(tmp_path / "t.json")]
