@@ -69,6 +69,6 @@ def store(*winners, path=None):
 
 def ship(*winners, gpu="h100", model="sample", folder=None):
     """Makes them a shipped table: by default, in the folder that stands in for the package's."""
-    path = Path(folder or os.environ[SWITCH], file_name(gpu, winners[0].key.layer.recipe, model))
+    path = Path(folder or os.environ[SWITCH], file_name(gpu, winners[0].key.fields["recipe"], model))
     write_packed(path, winners)
     return path

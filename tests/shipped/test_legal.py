@@ -5,7 +5,16 @@ from dataclasses import replace
 import pytest
 
 from autotune._resolve.buckets import buckets
-from autotune._resolve.records import as_device, as_gpu, bucket_of, config_of, key_of, problem_of, size_label
+from autotune._resolve.records import (
+    as_device,
+    as_gpu,
+    bucket_of,
+    config_of,
+    key_of,
+    operation_for,
+    problem_of,
+    size_label,
+)
 from autotune._resolve.shipped import FOLDER
 from autotune.tuner.fusions import is_worth_tuning
 from autotune.tuner.task import TuningTask
@@ -15,9 +24,19 @@ from autotune_kernels.device import SHORT_NAMES
 from autotune_kernels.legality import why_illegal
 from autotune_kernels.operations.gated_mlp import GatedMlp
 from autotune_kernels.operations.quantized_input import QuantizedInput
-from lookup.samples import H200, REPLAYED, K, N, pick, ship, winner
+from lookup.samples import H200, REPLAYED, K, N, experts_winner, pick, ship, winner
 
 MODES = ("graph", "eager")
+
+TIMED_BACK_TO_BACK = {
+    "h100.rowwise.deepseek-v2-lite.json.gz",
+    "h100.rowwise.llama-70b-tp4.json.gz",
+    "h100.rowwise.llama-70b-tp8.json.gz",
+    "h100.rowwise.qwen2.5-32b.json.gz",
+    "h100.rowwise.qwen2.5-7b.json.gz",
+    "h100.tensorwise.llama-8b.json.gz",
+}
+"""The tables that docs/formats.md calls stale. One that is remade must leave this set."""
 
 
 def slots_of(problem):
@@ -45,6 +64,33 @@ def faults(folder):
 
 def test_every_shipped_table_is_legal_measured_and_whole():
     assert list(faults(FOLDER)) == []
+
+
+def outdated_tables(folder):
+    """By hashes alone, which do not depend on the Triton that is installed."""
+    return {
+        path.name
+        for path in folder.glob("*")
+        for w in read_packed(path)
+        for timed in filter(None, (w.best, w.runner_up))
+        if timed.kernel_hash != operation_for(w.key).kernel_hash(timed.kernel)
+    }
+
+
+def test_no_other_shipped_table_has_an_outdated_hash():
+    assert outdated_tables(FOLDER) == TIMED_BACK_TO_BACK, "scripts/measure-tables remakes a table"
+
+
+@pytest.mark.parametrize("place", ["best", "runner_up"])
+@pytest.mark.parametrize("changed", ["kernel", "timing method"])
+@pytest.mark.parametrize("sample", [winner, experts_winner])
+def test_one_outdated_hash_is_found(sample, changed, place):
+    fresh = sample()
+    source, method = fresh.best.kernel_hash.split("-")
+    old = replace(fresh.best, kernel_hash=f"{source[::-1]}-{method}" if changed == "kernel" else source)
+    assert outdated_tables(ship(fresh).parent) == set()
+    path = ship(replace(fresh, **{place: old}))
+    assert outdated_tables(path.parent) == {path.name}
 
 
 def too_deep():
