@@ -74,6 +74,21 @@ class PinnedWorker(BenchmarkWorker):
         )
 
 
+class WaitingWorker(BenchmarkWorker):
+    """Starts only once another process has written to a file."""
+
+    def __init__(self, problems_at_once):
+        awaited, deadline = Path(os.environ["AWAITED"]), time.monotonic() + 60
+        while not (awaited.exists() and awaited.read_text()):
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+
+
+class WaitingWorkerWithNoGpu(WaitingWorker):
+    def describe(self):
+        return None, "", "", ""
+
+
 class AmdWorker(BenchmarkWorker):
     def describe(self):
         return device_of(MI250_PROPERTIES), "2.11", "3.6", "unknown"

@@ -14,7 +14,7 @@ from autotune import AutotuneError
 from autotune._resolve.buckets import buckets
 from autotune._resolve.records import config_of
 from autotune.tuner.backends import local
-from autotune.tuner.backends.base import is_lost_compile
+from autotune.tuner.backends.base import NoGpu, is_lost_compile
 from autotune.tuner.backends.compile_pool import CompilePool
 from autotune.tuner.budget import Clock
 from autotune.tuner.history import TuningHistory
@@ -107,12 +107,49 @@ worker.call("time", None, 1, "graph", [Config.of("tiled", stages=5)], 1, timeout
         time.sleep(0.05)
 
 
-def test_a_worker_that_cannot_start_says_why():
-    with (
-        closing(Worker("no_such_module:Thing")) as worker,
-        pytest.raises(AutotuneError, match="no_such_module"),
-    ):
-        worker.call("anything", timeout_s=60)
+@pytest.mark.parametrize("ahead", [False, True])
+def test_a_worker_that_cannot_start_says_why(ahead):
+    with closing(Worker("no_such_module:Thing")) as worker:
+        if ahead:
+            worker.import_ahead()
+        with pytest.raises(AutotuneError, match="No module named 'no_such_module'"):
+            worker.call("anything", timeout_s=60)
+
+
+@pytest.fixture
+def compiler_pid(tmp_path, monkeypatch):
+    """The file in which the compiler's module leaves its process's id. The GPU's worker waits for it."""
+    (tmp_path / "marking.py").write_text(f"""
+import os, pathlib
+from autotune.tuner.backends.base import Outcome
+
+pathlib.Path({str(tmp_path / "pid")!r}).write_text(str(os.getpid()))
+
+class Compiler:
+    def __init__(self, device):
+        self.device = device
+
+    def compile(self, problem, m, config):
+        return Outcome("compile_error", detail=f"{{os.getpid()}} {{self.device.name}}")
+""")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("AWAITED", str(tmp_path / "pid"))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(2))
+    monkeypatch.setattr(local.LocalBackend, "compiler", "marking:Compiler")
+    return tmp_path / "pid"
+
+
+def test_compilers_start_before_the_gpu_is_known_and_then_compile_for_it(compiler_pid):
+    with closing(local.LocalBackend("faulty_workers:WaitingWorker")) as backend:
+        early = compiler_pid.read_text()
+        ((_, outcome),) = backend.measure(PROBLEM, 1, [CONFIGS[SOUND]])
+    assert outcome.detail == f"{early} {H100.name}"
+
+
+def test_a_backend_that_finds_no_gpu_leaves_no_compiler(compiler_pid):
+    with pytest.raises(NoGpu):
+        local.LocalBackend("faulty_workers:WaitingWorkerWithNoGpu")
+    assert not is_running(int(compiler_pid.read_text()))
 
 
 def test_an_unusable_compile_cache_ends_the_run_and_blames_no_config(db, tmp_path, monkeypatch):

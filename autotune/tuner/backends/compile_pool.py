@@ -21,13 +21,13 @@ _MAX_WORKERS = 32  # each holds torch and LLVM, and one GPU cannot time configs 
 class CompilePool:
     def __init__(
         self,
-        device: Device,
+        device: Device | None,
         compiler: str = "autotune.tuner.worker.compiler:Compiler",
         timeout_s: float = 120,
         *,
         sharers: int = 1,
     ) -> None:
-        """`sharers` is how many pools divide this machine's cores among them."""
+        """`sharers` is how many pools divide this machine's cores. With no device, call `compile_for`."""
         count = min(max(len(os.sched_getaffinity(0)) // sharers - 1, 1), _MAX_WORKERS)
         self._timeout_s = timeout_s
         self._workers = [Worker(compiler, device) for _ in range(count)]
@@ -38,6 +38,16 @@ class CompilePool:
         self._threads = ThreadPoolExecutor(count)
         self._jobs: dict[object, Future[Outcome | None]] = {}
         self._lock = threading.Lock()
+
+    def import_ahead(self) -> None:
+        """Starts every worker now, and not at its first job. Each takes seconds to import torch."""
+        for worker in self._workers:
+            worker.import_ahead()
+
+    def compile_for(self, device: Device) -> None:
+        """Call it before the first `submit`."""
+        for worker in self._workers:
+            worker.args = (device,)
 
     def submit(self, problem: AnyProblem, m: int, config: Config) -> Future[Outcome | None]:
         """The result is None if the config compiled, and the failure if not."""

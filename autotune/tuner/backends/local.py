@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
 from datetime import UTC, datetime
@@ -44,20 +45,24 @@ class LocalBackend:
         self._timeout_s = timeout_s
         self._worker = Worker(worker, self.concurrency, env={"CUDA_VISIBLE_DEVICES": gpu} if gpu else None)
         self.name = f"GPU {gpu}" if gpu else "the GPU"
+        self._compiler = CompilePool(None, compiler=self.compiler, sharers=sharers)
+        self._listing = threading.Lock()
         try:
+            self._worker.import_ahead()
+            self._compiler.import_ahead()
             device, *versions = self._worker.call("describe", timeout_s=timeout_s)
             if device is None:
                 raise NoGpu
             if not device.has_fp8:
                 raise AutotuneError(f"{device.why_no_fp8}, so there is nothing to tune")
         except BaseException:
-            self._worker.close()
+            self.close()
             raise
         self.device: Device = device
         self.provenance = Provenance(
             versions[0], versions[1], versions[2], date_text(datetime.now(UTC)), replayed=False
         )
-        self._compiler = CompilePool(device, compiler=self.compiler, sharers=sharers)
+        self._compiler.compile_for(device)
 
     def prepare(self, problem: AnyProblem) -> None:
         try:
@@ -71,7 +76,8 @@ class LocalBackend:
         return operation_of(problem).kernel_hash(kernel) or ""
 
     def space(self, problem: AnyProblem, m: int) -> list[Config]:
-        return search_space(problem, m, self.device)
+        with self._listing:  # side by side they would share the GIL, and all wait for the last
+            return search_space(problem, m, self.device)
 
     def compile_ahead(self, problem: AnyProblem, m: int, configs: Sequence[Config]) -> None:
         for config in configs:

@@ -14,8 +14,8 @@ import tempfile
 import threading
 import traceback
 from collections.abc import Mapping
-from importlib import import_module
 from multiprocessing.connection import Connection, Pipe
+from pkgutil import resolve_name
 from typing import IO, Any, Literal
 
 from autotune._errors import AutotuneError
@@ -36,10 +36,10 @@ class Worker:
     """`factory` is `module:Class`, by name so that only the subprocess imports it. Calls take turns."""
 
     def __init__(self, factory: str, *args: object, env: Mapping[str, str] | None = None) -> None:
-        self._recipe = factory, args
+        self._factory, self.args = factory, args
         self._env = {**(env or {}), "PYTHONPATH": os.pathsep.join(entry or "." for entry in sys.path)}
         self._turn = threading.Lock()
-        self._closed = False
+        self._closed = self._is_made = False
         self._process: subprocess.Popen[bytes] | None = None
         self._connection: Connection
         self._log: IO[bytes]
@@ -47,9 +47,14 @@ class Worker:
     def call(self, method: str, *args: object, timeout_s: float) -> Any:
         """Any exception ends the subprocess, because a CUDA fault spoils the whole of it."""
         with self._turn:
-            if self._process is None:
+            if not self._is_made:
                 self._start()
             return self._exchange((method, args), timeout_s)
+
+    def import_ahead(self) -> None:
+        """Has the subprocess import the factory's module now. `args` may change until the first call."""
+        with self._turn:
+            self._spawn()
 
     def stop(self) -> None:
         """Begins to close, without waiting for the subprocess to go."""
@@ -62,13 +67,23 @@ class Worker:
             self._reap()
 
     def _start(self) -> None:
+        self._spawn()
+        try:
+            self._exchange(self.args, _START_TIMEOUT_S)
+        except WorkerLost as lost:
+            raise BackendLost(f"a worker process could not start: {lost}") from None
+        self._is_made = True
+
+    def _spawn(self) -> None:
         if self._closed:
             raise AutotuneError("the run was stopped")
+        if self._process is not None:
+            return
         self._connection, theirs = Pipe()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the subprocess
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+                [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), self._factory],
                 stdin=subprocess.PIPE,
                 stdout=self._log,
                 stderr=self._log,
@@ -78,10 +93,6 @@ class Worker:
             )
         if self._closed:
             self._kill()
-        try:
-            self._exchange(self._recipe, _START_TIMEOUT_S)
-        except WorkerLost as lost:
-            raise BackendLost(f"a worker process could not start: {lost}") from None
 
     def _exchange(self, request: object, timeout_s: float) -> Any:
         try:
@@ -109,7 +120,7 @@ class Worker:
 
     def _reap(self) -> None:
         self._kill()
-        process, self._process = self._process, None
+        process, self._process, self._is_made = self._process, None, False
         if process:
             process.communicate()
             self._connection.close()
@@ -123,20 +134,18 @@ def describe(error: BaseException) -> str:
     return " ".join("".join(traceback.format_exception_only(error)).split())[:400]
 
 
-def _serve(connection: Connection) -> None:
+def _serve(connection: Connection, factory: str) -> None:
     threading.Thread(target=_die_with_parent, daemon=True).start()
-    served = None
-    while True:
-        name, args = connection.recv()
-        try:
-            if served is None:
-                module, factory = name.split(":")
-                served, answer = getattr(import_module(module), factory)(*args), None
-            else:
-                answer = getattr(served, name)(*args)
-            connection.send((True, answer))
-        except Exception as error:
-            connection.send((False, describe(error)))
+    try:
+        make = resolve_name(factory)
+        served = make(*connection.recv())
+        connection.send((True, None))
+        while True:
+            method, args = connection.recv()
+            connection.send((True, getattr(served, method)(*args)))
+    except Exception as error:
+        connection.send((False, describe(error)))
+        threading.Event().wait()  # the parent reads this and then ends the process
 
 
 def _die_with_parent() -> None:
@@ -146,4 +155,4 @@ def _die_with_parent() -> None:
 
 
 if __name__ == "__main__":
-    _serve(Connection(int(sys.argv[1])))
+    _serve(Connection(int(sys.argv[1])), sys.argv[2])
