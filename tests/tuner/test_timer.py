@@ -1,5 +1,8 @@
 """What the timer decides before it touches the GPU."""
 
+from functools import partial
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -52,3 +55,18 @@ def test_a_spacer_precedes_each_timed_call_unless_a_producer_does(problem, befor
     _, timer = worker._new_harness(problem)
     timer.capture(lambda copy: log.append("call") or torch.zeros(1), 16)
     assert log == [*before_each, "call"] * timer.calls(16)
+
+
+@pytest.mark.parametrize(("m", "untimed"), [(16, 6), (512, 6), (1024, 1), (16384, 1)])
+def test_only_a_short_graph_is_replayed_before_each_of_its_timed_turns(m, untimed, monkeypatch):
+    replays = []
+    graphs = {key: SimpleNamespace(replay=partial(replays.append, key)) for key in "ab"}
+    monkeypatch.setattr(timing, "_l2_bytes", lambda: 50 << 20)
+    monkeypatch.setattr(timing, "_turns", lambda keys, rounds: keys * rounds)
+    monkeypatch.setattr(timing, "_heat", lambda graphs: None)
+    monkeypatch.setattr(timing, "_timed_replay", lambda graph: None)
+    monkeypatch.setattr(timing, "_median_us", len)
+    problem = Problem(4096, 4096)
+    timer = timing.Timer(operation_of(problem).cost(problem), spaced=False)
+    timer.graph_us(graphs, m, rounds=3)
+    assert len(replays) == untimed

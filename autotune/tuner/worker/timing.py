@@ -29,6 +29,8 @@ Call = Callable[[int], torch.Tensor]
 _MAX_COPIES = 256
 # A card meets its power limit some 40 ms into large products, and its clock then falls by up to a fifth.
 _HEAT_S = 0.08
+# The products of a graph that lasts at least 0.2 ms. It is still running when the next turn is queued.
+_LONG_GRAPH = 2e11
 _SPACERS_TIMED = 256
 # What is left of a call that is lost in the spacer's noise.
 _LEAST_US = 0.1
@@ -140,10 +142,10 @@ class Timer:
         marks: dict[Key, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {key: [] for key in graphs}
         if len(graphs) > 1 and m >= 256 and m * self._products >= 1e10:
             _heat(list(graphs.values()))
-        long_calls = m * self._products >= 2e11  # the turn before is still running when the next is queued
+        is_long = self.calls(m) * m * self._products >= _LONG_GRAPH
         previous = None
         for key in _turns(list(graphs), rounds):
-            if previous is None or (key != previous and not long_calls):
+            if previous is None or (key != previous and not is_long):
                 graphs[key].replay()  # untimed: it keeps the card busy while the timed one is queued
             previous = key
             if self._flush is not None and self.fits_in_l2(m):
