@@ -64,23 +64,24 @@ class Comparison(NamedTuple):
         return self._holds_on_slower_host(config) and self.holds_on_faster_host(config)
 
     def holds_on_faster_host(self, config: Config) -> bool:
-        """A kernel that has no time in a graph is taken to last for the whole eager call."""
         for m, graphed in self.gpu_us.items():
             launch_us = self.host_us.get((m, self.baseline), 0.0) / _FASTER_HOST
-            ours_us = min(graphed.get(config, math.inf), self.times_us[m][config])
-            if ours_us > _LEVEL * max(graphed.get(self.baseline, 0.0), launch_us):
+            if self._kernel_us(m, config) > _LEVEL * max(graphed.get(self.baseline, 0.0), launch_us):
                 return False
         return True
 
     def regrets(self, configs: Sequence[Config]) -> dict[Config, float]:
         """Each one's time over the fastest's, at the top of the bucket: the worse of two hosts' ratios."""
         m, here = next(iter(self.times_us)), {config: self.top[config] for config in configs}
-        graphed = self.gpu_us.get(m, {})
         faster = {
-            config: max(min(graphed.get(config, us), us), self.host_us.get((m, config), 0.0) / _FASTER_HOST)
-            for config, us in here.items()
+            config: max(self._kernel_us(m, config), self.host_us.get((m, config), 0.0) / _FASTER_HOST)
+            for config in configs
         }
         return {config: max(at[config] / min(at.values()) for at in (here, faster)) for config in configs}
+
+    def _kernel_us(self, m: int, config: Config) -> float:
+        """A kernel that has no time in a graph is taken to last for the whole eager call."""
+        return min(self.gpu_us.get(m, {}).get(config, math.inf), self.times_us[m][config])
 
     def _holds_on_slower_host(self, config: Config) -> bool:
         for m, at in self.times_us.items():
