@@ -41,11 +41,11 @@ def rebenchmark(
     bucket: Bucket,
     searched: Mapping[Config, float],
     incumbents: Mapping[Mode, Config | None],
-    leader_only: bool = False,
+    shipped: Sequence[Config] = (),
 ) -> dict[Mode, TuningResult]:
     """A result for each mode of `incumbents`. `searched` has the search's times, fastest first.
 
-    With `leader_only`, a mode that has an incumbent times only the first of the operation's finalists.
+    `shipped` configs have won a full comparison before, so given those, only the first finalist is timed.
     """
     operation, ms = operation_of(problem), comparison_points(problem, bucket)
     # The best portable config is always timed, so that there is a runner-up.
@@ -53,8 +53,10 @@ def rebenchmark(
     results: dict[Mode, TuningResult] = {}
     for mode, incumbent in incumbents.items():
         finalists = operation.finalists(problem, ms, backend.device, mode, searched)
-        if leader_only and incumbent is not None:
-            finalists = finalists[:1]
+        if shipped and incumbent is not None:
+            # The search has ranked them in its own mode, but says little of another.
+            unranked = [c for c in shipped if c in searched and mode != operation.search_mode]
+            finalists = [*finalists[:1], *unranked]
         # The graph's winner has held at every M of the bucket, and the search's best may not.
         won = [result.selection.best for result in results.values()]
         configs = [*finalists, *filter(None, [portable, incumbent, *won])]

@@ -45,14 +45,14 @@ class TaskTuner:
     history: TuningHistory
     clock: Clock
     on_outcome: Callable[[Outcome], None]
-    leader_only: bool = False
-    """Whether only a search's leader may challenge the incumbent, which has won a full comparison before."""
+    is_short: bool = False
+    """Whether only a search's leader may challenge the shipped configs."""
 
     def run(self, task: TuningTask, trials: int, may_shorten: bool = False) -> bool:
         """`tune`, but if it may, it stops after a short search that does about as well as what is shipped."""
         if not (may_shorten and self.history.shipped(*task, task.operation.search_mode)):
             return self.tune(task, trials)
-        worked = replace(self, leader_only=True).tune(task, min(SHORT_TRIALS, trials))
+        worked = replace(self, is_short=True).tune(task, min(SHORT_TRIALS, trials))
         if not self._matches_shipped(task):
             worked |= self.tune(task, trials)
         return worked
@@ -74,7 +74,8 @@ class TaskTuner:
         outcomes = self._search(task, trials, space, known, is_half)
         searched = times(outcomes)
         incumbents = {mode: history.incumbent(*task, mode) for mode in modes_of(backend, problem)}
-        results = rebenchmark(backend, *task, searched, incumbents, leader_only=self.leader_only)
+        shipped = history.shipped_configs(*task) if self.is_short else []
+        results = rebenchmark(backend, *task, searched, incumbents, shipped)
         if not searched and OUT_OF_MEMORY in outcomes.values():
             raise NoResult(f"{task.operation.config_title} could not be timed: {OUT_OF_MEMORY.detail}")
         history.add_winners(problem, bucket, results)

@@ -77,6 +77,45 @@ def test_only_the_leader_of_a_short_search_challenges_the_shipped_config_and_it_
     assert all(len(configs) > 4 for _, _, configs in tune.compared)
 
 
+def first_of(kernel, skip=0):
+    return [config for config in space(PROBLEM, 16) if config.kernel == kernel][skip]
+
+
+def ship_by_mode(graph, eager, eager_runner_up=None):
+    graphed, _ = shipped(graph, provenance=OLD_TRITON)
+    _, eagerly = shipped(eager, 9.0, provenance=OLD_TRITON)
+    ship(graphed, replace(eagerly, runner_up=eager_runner_up and shipped(eager_runner_up, 9.5)[0].best))
+
+
+def fast_eagerly(config, graph_winner):
+    """In a graph it is not even the fastest portable config."""
+
+    def cost(other, m, mode):
+        if other == BF16:
+            return 20.0
+        if mode == "eager":
+            return 9.0 if other == config else 25.0
+        return {graph_winner: 5.0, config: 16.0}.get(other, plain_cost(other, m, mode))
+
+    return cost
+
+
+def test_a_stale_winner_of_ones_own_does_not_keep_the_shipped_eager_config_out(tune, monkeypatch):
+    old = FakeBackend(triton="3.1.0")
+    old.space = lambda *_: [first_of("hopper", 1), first_of("swapped", 1)]
+    monkeypatch.setattr(opening, "LocalBackend", lambda: old)
+    autotune.tune(shapes="4096x4096", m=[16], progress=False)
+    ship_by_mode(first_of("hopper"), first_of("swapped"))
+    assert tune(fast_eagerly(first_of("swapped"), first_of("hopper"))).measured == SHORT_TRIALS
+    assert autotune.lookup(16, 4096, 4096, gpu="h100", mode="eager").time_us == 9.0
+
+
+def test_the_shipped_runner_up_can_replace_an_eager_winner_that_has_slowed(tune):
+    ship_by_mode(first_of("hopper"), first_of("hopper", 1), first_of("swapped"))
+    assert tune(fast_eagerly(first_of("swapped"), first_of("hopper"))).measured == SHORT_TRIALS
+    assert autotune.lookup(16, 4096, 4096, gpu="h100", mode="eager").time_us == 9.0
+
+
 def test_trials_ask_for_the_whole_search_which_goes_on_from_the_short_one(tune):
     ship(*shipped())
     tune(needle_takes(5.0))
