@@ -31,7 +31,7 @@ def test_kernels_are_compiled_once_for_both_inputs_and_a_warm_start_has_no_worke
     # With FP8 input, scaled_mm launches no Triton kernel.
     precompile([handle("gemv", "scaled_mm")], quantized=True)
     assert len(list(tmp_path.glob("*/gemv.cubin"))) == 2
-    monkeypatch.setattr(module, "CompilePool", lambda *_: pytest.fail("workers were started"))
+    monkeypatch.setattr(module, "CompilePool", lambda *_, **__: pytest.fail("workers were started"))
     precompile([handle("gemv", "scaled_mm"), handle("gemv", problem=Problem(512, 256))], quantized=True)
     for change in ({"bias": True}, {"dtype": "float16"}, {"k": 512}):
         with pytest.raises(pytest.fail.Exception):

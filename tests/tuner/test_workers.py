@@ -1,6 +1,7 @@
 """Real subprocesses that die, hang and raise."""
 
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -144,6 +145,16 @@ def test_compilers_start_before_the_gpu_is_known_and_then_compile_for_it(compile
         early = compiler_pid.read_text()
         ((_, outcome),) = backend.measure(PROBLEM, 1, [CONFIGS[SOUND]])
     assert outcome.detail == f"{early} {H100.name}"
+
+
+def test_a_compiler_that_is_killed_before_its_first_job_is_replaced(compiler_pid):
+    with closing(local.LocalBackend("faulty_workers:WaitingWorker")) as backend:
+        pid = int(compiler_pid.read_text())
+        assert os.getpriority(os.PRIO_PROCESS, pid) == min(os.nice(0) + 10, 19)
+        os.kill(pid, signal.SIGKILL)
+        os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+        ((_, outcome),) = backend.measure(PROBLEM, 1, [CONFIGS[SOUND]])
+    assert outcome.detail == f"{compiler_pid.read_text()} {H100.name}"
 
 
 def test_a_backend_that_finds_no_gpu_leaves_no_compiler(compiler_pid):

@@ -25,13 +25,7 @@ from autotune_kernels.plans import compile_plan
 from autotune_kernels.problem import Problem
 
 
-class StartupCompiler(Compiler):
-    """Runs in a worker process, while the engine waits."""
-
-    niceness = 0
-
-
-class BothInputsCompiler(StartupCompiler):
+class BothInputsCompiler(Compiler):
     """It also compiles each config for input that a producer has quantized."""
 
     def compile(self, problem: AnyProblem, m: int, config: Config) -> Outcome | None:
@@ -87,8 +81,8 @@ def _digest(identity: object) -> str:
 def _compile(jobs: dict[Path, tuple[AnyProblem, Config]], gpu: Device, quantized: bool) -> None:
     if not jobs:
         return
-    compiler = BothInputsCompiler if quantized else StartupCompiler
-    with closing(CompilePool(gpu, f"{compiler.__module__}:{compiler.__name__}")) as pool:
+    compiler = BothInputsCompiler if quantized else Compiler
+    with closing(CompilePool(gpu, f"{compiler.__module__}:{compiler.__name__}", niceness=0)) as pool:
         results = {marker: pool.submit(problem, 1, config) for marker, (problem, config) in jobs.items()}
         for marker, result in results.items():
             if result.result() is None:

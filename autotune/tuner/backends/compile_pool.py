@@ -26,11 +26,12 @@ class CompilePool:
         timeout_s: float = 120,
         *,
         sharers: int = 1,
+        niceness: int = 10,  # the process that takes the times comes first
     ) -> None:
         """`sharers` is how many pools divide this machine's cores. With no device, call `compile_for`."""
         count = min(max(len(os.sched_getaffinity(0)) // sharers - 1, 1), _MAX_WORKERS)
         self._timeout_s = timeout_s
-        self._workers = [Worker(compiler, device) for _ in range(count)]
+        self._workers = [Worker(compiler, device, niceness=niceness) for _ in range(count)]
         # Last in, first out: a worker that has already started is used before another is.
         self._idle: LifoQueue[Worker] = LifoQueue()
         for worker in self._workers:
@@ -39,9 +40,9 @@ class CompilePool:
         self._jobs: dict[object, Future[Outcome | None]] = {}
         self._lock = threading.Lock()
 
-    def import_ahead(self) -> None:
-        """Starts every worker now, and not at its first job. Each takes seconds to import torch."""
-        for worker in self._workers:
+    def import_ahead(self, count: int) -> None:
+        """Starts the workers that will be used first. Each takes seconds to import torch."""
+        for worker in self._workers[-count:]:
             worker.import_ahead()
 
     def compile_for(self, device: Device) -> None:

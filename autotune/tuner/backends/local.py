@@ -13,6 +13,7 @@ from autotune._errors import AutotuneError
 from autotune._resolve.gpus import cuda_is_initialized
 from autotune.tuner.backends.base import POLL_S, BackendLost, NoGpu, Outcome, ShouldStop, never
 from autotune.tuner.backends.compile_pool import CompilePool
+from autotune.tuner.task import BATCH
 from autotune.tuner.worker.process import Worker, WorkerLost
 from autotune_db.records import Mode, Provenance, date_text
 from autotune_kernels.config import Config
@@ -49,7 +50,7 @@ class LocalBackend:
         self._listing = threading.Lock()
         try:
             self._worker.import_ahead()
-            self._compiler.import_ahead()
+            self._compiler.import_ahead(BATCH)
             device, *versions = self._worker.call("describe", timeout_s=timeout_s)
             if device is None:
                 raise NoGpu

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from signal import SIGKILL, SIGTERM
 from subprocess import CalledProcessError
 
@@ -16,10 +15,7 @@ from autotune_kernels.operations.spec import AnyProblem
 
 
 class Compiler:
-    niceness = 10  # the process that takes the times comes first
-
     def __init__(self, device: Device) -> None:
-        os.nice(self.niceness)
         self._device = device
         compile_only_for(device)
 

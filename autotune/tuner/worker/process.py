@@ -35,8 +35,10 @@ class WorkerLost(Exception):
 class Worker:
     """`factory` is `module:Class`, by name so that only the subprocess imports it. Calls take turns."""
 
-    def __init__(self, factory: str, *args: object, env: Mapping[str, str] | None = None) -> None:
-        self._factory, self.args = factory, args
+    def __init__(
+        self, factory: str, *args: object, env: Mapping[str, str] | None = None, niceness: int = 0
+    ) -> None:
+        self._command, self.args = [sys.executable, "-P", "-m", __name__, factory, str(niceness)], args
         self._env = {**(env or {}), "PYTHONPATH": os.pathsep.join(entry or "." for entry in sys.path)}
         self._turn = threading.Lock()
         self._closed = self._is_made = False
@@ -77,13 +79,14 @@ class Worker:
     def _spawn(self) -> None:
         if self._closed:
             raise AutotuneError("the run was stopped")
-        if self._process is not None:
+        if self._process is not None and self._process.poll() is None:
             return
+        self._reap()  # it may have been killed while it waited for its first call
         self._connection, theirs = Pipe()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the subprocess
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), self._factory],
+                [*self._command, str(theirs.fileno())],
                 stdin=subprocess.PIPE,
                 stdout=self._log,
                 stderr=self._log,
@@ -155,4 +158,5 @@ def _die_with_parent() -> None:
 
 
 if __name__ == "__main__":
-    _serve(Connection(int(sys.argv[1])), sys.argv[2])
+    os.nice(int(sys.argv[2]))
+    _serve(Connection(int(sys.argv[3])), sys.argv[1])
