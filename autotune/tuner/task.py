@@ -96,7 +96,11 @@ class TaskTuner:
         for config, outcome in known.items():
             if outcome.status != "unavailable":  # memory, say, may have come free since
                 search.tell(config, outcome)
-        search.seed(map(Seed, self.history.shipped_configs(*task)))
+        shipped = self.history.shipped_configs(*task)
+        search.seed(map(Seed, shipped))
+        # What is known may have used up the trials: an upper half has its whole bucket's, for one.
+        untried = set(shipped).intersection(space).difference(search.outcomes)
+        trials = max(trials, len(search.outcomes) + min(len(untried), trials))
         hints = self.history.hints(*task)
         search.seed(task.operation.seeds(problem, comparison_points(*task), self.backend.device, hints))
 

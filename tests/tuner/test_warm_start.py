@@ -110,6 +110,49 @@ def test_a_stale_winner_of_ones_own_does_not_keep_the_shipped_eager_config_out(t
     assert autotune.lookup(16, 4096, 4096, gpu="h100", mode="eager").time_us == 9.0
 
 
+@pytest.mark.parametrize("options", [{}, {"trials": SHORT_TRIALS}])
+def test_measurements_that_outlive_an_upgrade_do_not_crowd_out_the_shipped_configs(
+    tune, monkeypatch, options
+):
+    old = FakeBackend(triton=version("triton"))
+    old.space = lambda *_: [first_of("hopper", 1), *(first_of("swapped", 1 + i) for i in range(SHORT_TRIALS))]
+    old.cost = fast_eagerly(first_of("hopper", 1), first_of("hopper", 1))
+    old.kernel_hash = lambda problem, kernel: "older" if kernel == "hopper" else kernel_hash(kernel)
+    monkeypatch.setattr(opening, "LocalBackend", lambda: old)
+    autotune.tune(shapes="4096x4096", m=[16], progress=False)
+    ship_by_mode(first_of("hopper"), first_of("swapped"))
+    cost = fast_eagerly(first_of("swapped"), first_of("hopper"))
+    assert tune(cost, **options).measured == 2
+    assert autotune.lookup(16, 4096, 4096, gpu="h100").time_us == 5.0
+    if not options:
+        assert autotune.lookup(16, 4096, 4096, gpu="h100", mode="eager").time_us == 9.0
+    assert tune(cost, **options).already_tuned == 1
+
+
+def test_an_upper_half_tries_its_own_shipped_configs(tune, monkeypatch):
+    old = FakeBackend(stepped_cost, triton="3.1.0")
+    old.space = space
+    monkeypatch.setattr(opening, "LocalBackend", lambda: old)
+    winners = autotune.tune(shapes="4096x4096", m=[1024], progress=False)._winners
+    config = needle(1024)
+    best = Pick(config.kernel, dict(config.params), kernel_hash(config.kernel), 1.0)
+    upper = max((w for w in winners if w.mode == "eager"), key=lambda w: w.m_min)
+    ship(*(replace(w, best=best) if w is upper else w for w in winners))
+
+    def cost(other, m, mode):
+        return 1.0 if (other, mode) == (config, "eager") else stepped_cost(other, m, mode)
+
+    tune(cost, m=1024)
+    choice = autotune.lookup(1024, 4096, 4096, gpu="h100", mode="eager")
+    assert (choice.source, choice.time_us) == ("tuned", 1.0)
+    assert tune(cost, m=1024).already_tuned == 1
+
+
+def test_the_shipped_configs_do_not_lengthen_a_search_from_nothing(tune):
+    ship_by_mode(first_of("hopper"), first_of("hopper", 1), first_of("swapped"))
+    assert tune(plain_cost, trials=2).measured == 2
+
+
 def test_the_shipped_runner_up_can_replace_an_eager_winner_that_has_slowed(tune):
     ship_by_mode(first_of("hopper"), first_of("hopper", 1), first_of("swapped"))
     assert tune(fast_eagerly(first_of("swapped"), first_of("hopper"))).measured == SHORT_TRIALS
