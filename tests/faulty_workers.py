@@ -1,7 +1,9 @@
 """Stand-ins for what runs in the tuner's subprocesses. A config's `stages` says how it misbehaves."""
 
 import os
+import select
 import signal
+import sys
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -26,6 +28,14 @@ def misbehave(config):
         raise RuntimeError("an illegal memory access was encountered")
 
 
+def await_text(path):
+    """Returns once another process has written to the file."""
+    deadline = time.monotonic() + 60
+    while not (path.exists() and path.read_text()):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
 class BenchmarkWorker:
     def __init__(self, problems_at_once=1):
         pass
@@ -46,6 +56,25 @@ class BenchmarkWorker:
         for config in configs:
             misbehave(config)
         return dict.fromkeys(configs, Outcome("ok", 10.0))
+
+
+class EchoWorker:
+    def echo(self, config):
+        misbehave(config)
+        return config
+
+    def sees_next_request(self, started):
+        Path(started).write_text("started")
+        return bool(select.select([int(sys.argv[-1])], [], [], 30)[0])
+
+
+class NotingWorker(BenchmarkWorker):
+    """Writes down the kernels that it times."""
+
+    def time(self, problem, m, mode, configs, rounds):
+        with Path(os.environ["AWAITED"]).open("a") as notes:
+            print(*(config.kernel for config in configs), file=notes)
+        return super().time(problem, m, mode, configs, rounds)
 
 
 class SoundCompiler:
@@ -75,13 +104,13 @@ class PinnedWorker(BenchmarkWorker):
 
 
 class WaitingWorker(BenchmarkWorker):
-    """Starts only once another process has written to a file."""
-
     def __init__(self, problems_at_once):
-        awaited, deadline = Path(os.environ["AWAITED"]), time.monotonic() + 60
-        while not (awaited.exists() and awaited.read_text()):
-            assert time.monotonic() < deadline
-            time.sleep(0.05)
+        await_text(Path(os.environ["AWAITED"]))
+
+
+class WaitingCompiler(SoundCompiler):
+    def compile(self, problem, m, config):
+        await_text(Path(os.environ["AWAITED"]))
 
 
 class WaitingWorkerWithNoGpu(WaitingWorker):

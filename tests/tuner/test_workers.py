@@ -1,6 +1,7 @@
 """Real subprocesses that die, hang and raise."""
 
 import os
+import random
 import signal
 import subprocess
 import sys
@@ -20,14 +21,14 @@ from autotune.tuner.backends.compile_pool import CompilePool
 from autotune.tuner.budget import Clock
 from autotune.tuner.history import TuningHistory
 from autotune.tuner.task import TaskTuner, TuningTask
-from autotune.tuner.worker.process import Worker
+from autotune.tuner.worker.process import Worker, WorkerLost
 from autotune_db.store import Store
 from autotune_kernels.config import BF16, Config
 from autotune_kernels.device import SHORT_NAMES
 from autotune_kernels.legality import search_space
 from autotune_kernels.operations.dense import default_fp8
 from fake_backend import PROBLEM, FakeBackend, run_on
-from faulty_workers import DIES, HANGS, RAISES, SOUND
+from faulty_workers import DIES, HANGS, RAISES, SOUND, await_text
 
 H100 = SHORT_NAMES["h100"]
 CONFIGS = {fault: Config.of("tiled", stages=fault) for fault in (DIES, HANGS, RAISES, SOUND)}
@@ -80,6 +81,39 @@ def test_closing_ends_a_call_in_progress_and_leaves_no_process():
             call.result()
     with pytest.raises(ProcessLookupError):
         os.kill(pid, 0)
+
+
+def test_the_next_call_reaches_the_subprocess_while_it_works(tmp_path):
+    started = tmp_path / "started"
+    with ThreadPoolExecutor(1) as thread, closing(Worker("faulty_workers:EchoWorker")) as worker:
+        first = thread.submit(worker.call, "sees_next_request", started, timeout_s=60)
+        await_text(started)
+        assert worker.call("echo", CONFIGS[SOUND], timeout_s=60) == CONFIGS[SOUND]
+        assert first.result() is True
+
+
+def test_of_calls_side_by_side_each_gets_its_own_answer_and_only_the_faulty_ones_fail():
+    faults = [DIES, RAISES] * 3 + [HANGS] + [SOUND] * 200
+    random.Random(0).shuffle(faults)
+    configs = [Config.of("tiled", stages=fault, warps=number) for number, fault in enumerate(faults)]
+    with ThreadPoolExecutor(6) as threads, closing(Worker("faulty_workers:EchoWorker")) as worker:
+        calls = [threads.submit(worker.call, "echo", config, timeout_s=3) for config in configs]
+        for fault, config, call in zip(faults, configs, calls, strict=True):
+            if fault == SOUND:
+                assert call.result() == config
+            else:
+                with pytest.raises(WorkerLost) as lost:
+                    call.result()
+                assert lost.value.status == ("timeout" if fault == HANGS else "crashed")
+
+
+def test_the_gpu_warms_up_once_while_the_first_configs_compile(tmp_path, monkeypatch):
+    monkeypatch.setenv("AWAITED", str(tmp_path / "timed"))
+    monkeypatch.setattr(local.LocalBackend, "compiler", "faulty_workers:WaitingCompiler")
+    with closing(local.LocalBackend("faulty_workers:NotingWorker")) as backend:
+        for m in (1, 2):
+            assert list(dict(backend.measure(PROBLEM, m, [CONFIGS[SOUND]]))) == [CONFIGS[SOUND]]
+    assert (tmp_path / "timed").read_text().split() == ["bf16", "tiled", "tiled"]
 
 
 def is_running(pid):

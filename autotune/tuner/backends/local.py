@@ -48,6 +48,7 @@ class LocalBackend:
         self.name = f"GPU {gpu}" if gpu else "the GPU"
         self._compiler = CompilePool(None, compiler=self.compiler, sharers=sharers)
         self._listing = threading.Lock()
+        self._warm_operations: set[str] = set()
         try:
             self._worker.import_ahead()
             self._compiler.import_ahead(BATCH)
@@ -88,6 +89,7 @@ class LocalBackend:
         self, problem: AnyProblem, m: int, configs: Sequence[Config], should_stop: ShouldStop = never
     ) -> Iterator[tuple[Config, Outcome]]:
         jobs = {config: self._compiler.submit(problem, m, config) for config in configs}
+        self._warm_up(problem, m)
         mode = operation_of(problem).search_mode
         while jobs and not should_stop():
             done = wait(jobs.values(), POLL_S, FIRST_COMPLETED).done
@@ -109,6 +111,13 @@ class LocalBackend:
             alone = {config: self._alone(problem, m, mode, config) for config in working}
             failed |= {config: outcome for config, outcome in alone.items() if outcome.status != "ok"}
         return dict.fromkeys(configs, failure_of_all) | failed
+
+    def _warm_up(self, problem: AnyProblem, m: int) -> None:
+        """An operation's first call loads libraries for seconds, so it is made while configs compile."""
+        if problem.operation not in self._warm_operations:
+            self._warm_operations.add(problem.operation)
+            operation = operation_of(problem)
+            self._alone(problem, m, operation.search_mode, operation.baseline)
 
     def _alone(self, problem: AnyProblem, m: int, mode: Mode, config: Config) -> Outcome:
         try:

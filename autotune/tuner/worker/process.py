@@ -33,14 +33,17 @@ class WorkerLost(Exception):
 
 
 class Worker:
-    """`factory` is `module:Class`, by name so that only the subprocess imports it. Calls take turns."""
+    """`factory` is `module:Class`, by name so that only the subprocess imports it.
+
+    Calls take turns. The next in line is sent ahead, so that the subprocess does not idle between them.
+    """
 
     def __init__(
         self, factory: str, *args: object, env: Mapping[str, str] | None = None, niceness: int = 0
     ) -> None:
         self._command, self.args = [sys.executable, "-P", "-m", __name__, factory, str(niceness)], args
         self._env = {**(env or {}), "PYTHONPATH": os.pathsep.join(entry or "." for entry in sys.path)}
-        self._turn = threading.Lock()
+        self._turn, self._next_in_line, self._sending = (threading.Lock() for _ in range(3))
         self._closed = self._is_made = False
         self._process: subprocess.Popen[bytes] | None = None
         self._connection: Connection
@@ -48,10 +51,15 @@ class Worker:
 
     def call(self, method: str, *args: object, timeout_s: float) -> Any:
         """Any exception ends the subprocess, because a CUDA fault spoils the whole of it."""
-        with self._turn:
-            if not self._is_made:
-                self._start()
-            return self._exchange((method, args), timeout_s)
+        with contextlib.ExitStack() as turn:
+            with self._next_in_line:
+                if self._is_made:
+                    self._send((method, args))
+                turn.enter_context(self._turn)
+                if not self._is_made:  # the call before may have ended the subprocess
+                    self._start()
+                    self._send((method, args))
+            return self._receive(timeout_s)
 
     def import_ahead(self) -> None:
         """Has the subprocess import the factory's module now. `args` may change until the first call."""
@@ -70,8 +78,9 @@ class Worker:
 
     def _start(self) -> None:
         self._spawn()
+        self._send(self.args)
         try:
-            self._exchange(self.args, _START_TIMEOUT_S)
+            self._receive(_START_TIMEOUT_S)
         except WorkerLost as lost:
             raise BackendLost(f"a worker process could not start: {lost}") from None
         self._is_made = True
@@ -97,9 +106,12 @@ class Worker:
         if self._closed:
             self._kill()
 
-    def _exchange(self, request: object, timeout_s: float) -> Any:
-        try:
+    def _send(self, request: object) -> None:
+        with self._sending, contextlib.suppress(OSError):  # `_receive` finds out that it has died
             self._connection.send(request)
+
+    def _receive(self, timeout_s: float) -> Any:
+        try:
             if self._connection.poll(timeout_s):
                 worked, answer = self._connection.recv()
                 if worked:
@@ -126,7 +138,8 @@ class Worker:
         process, self._process, self._is_made = self._process, None, False
         if process:
             process.communicate()
-            self._connection.close()
+            with self._sending:
+                self._connection.close()
             self._log.close()
 
 
