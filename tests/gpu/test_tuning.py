@@ -16,7 +16,9 @@ from autotune.tuner import scheduling
 from autotune.tuner.backends.local import LocalBackend
 from autotune.tuner.tune import run_jobs
 from autotune.tuner.worker.benchmark import BenchmarkWorker
+from autotune_kernels import reference
 from autotune_kernels.config import BF16
+from autotune_kernels.operations.dense_check import Expected, random_rows
 from autotune_kernels.problem import Problem
 from rig import needs_gpu, runnable
 from toy_operation import Gate
@@ -72,6 +74,14 @@ def test_a_wrong_output_gets_no_time(mode, monkeypatch):
         outcomes = BenchmarkWorker(1).time(problem, 300, mode, [BF16, sound, broken], 3)
     assert [outcomes[config].status for config in (BF16, sound, broken)] == ["ok", "ok", "wrong"]
     assert outcomes[broken].time_us is None
+
+
+@pytest.mark.parametrize("k", [352, 27648])
+def test_the_reference_adds_under_a_thousandth_to_the_error(k):
+    x, weight = random_rows(256, k, 1.0), reference.quantize_weight(random_rows(512, k, 0.02), "rowwise")
+    expected = Expected(x, weight, Problem(512, k), "token")
+    expected._tolerance = 0.001
+    assert expected.fault_in(reference.linear(x, weight, None, k, "token")) is None
 
 
 def test_an_illegal_access_costs_one_config():

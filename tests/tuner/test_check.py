@@ -34,6 +34,10 @@ def test_a_wrong_answer_fails(case, where, factor):
     assert "worst row" in expected.fault_in(y)
 
 
+def test_making_a_reference_leaves_the_precision_of_other_products_alone(case):
+    assert torch.get_float32_matmul_precision() == "highest"
+
+
 @pytest.mark.parametrize("scaling", [None, "token", "tensor", "group"])
 @pytest.mark.parametrize("size", [1e-6, 1e6])
 def test_a_reference_made_in_chunks_is_that_of_the_whole_at_any_size(scaling, size, monkeypatch):

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -24,6 +26,17 @@ def static_scale(problem: Problem) -> torch.Tensor | None:
     return torch.full((1,), 12 / reference.FP8_MAX, device="cuda") if problem.static else None
 
 
+@contextmanager
+def tf32_products() -> Iterator[None]:
+    """A GPU then multiplies FP32 matrices several times as fast, for an error of under 0.1%."""
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
+
+
 class Expected:
     """The FP32 result for `x[M, K]`, from the same quantized values that the kernel sees.
 
@@ -31,6 +44,7 @@ class Expected:
     rounding (0.2%) and fast accumulation, which grows with the square root of K.
     """
 
+    @tf32_products()
     def __init__(
         self, x: torch.Tensor, weight: reference.Weight, problem: Problem, scaling: Scaling | None
     ) -> None:

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from autotune_kernels import reference
+from autotune_kernels.operations.dense_check import tf32_products
 from autotune_kernels.operations.gated_mlp import GatedMlp
 from autotune_kernels.reference import Quantized, Weight
 
@@ -30,6 +31,7 @@ class ExpectedMlp:
     why a kernel's hidden values are also checked one by one.
     """
 
+    @tf32_products()
     def __init__(self, x: Tensor, gate_up: Weight, down: Weight, problem: GatedMlp) -> None:
         self._rows, self._width = max(1, _CHUNK_ELEMENTS // (2 * problem.width)), problem.width
         self._hidden, outputs = [], []
