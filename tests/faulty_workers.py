@@ -9,6 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from autotune.tuner.backends.base import Outcome
+from autotune_kernels.config import BF16
 from autotune_kernels.device import SHORT_NAMES, Device, device_of
 
 SOUND, DIES, HANGS, RAISES = 3, 4, 5, 6
@@ -34,6 +35,11 @@ def await_text(path):
     while not (path.exists() and path.read_text()):
         assert time.monotonic() < deadline
         time.sleep(0.05)
+
+
+def note(*words):
+    with Path(os.environ["AWAITED"]).open("a") as notes:
+        print(*words, file=notes)
 
 
 class BenchmarkWorker:
@@ -72,8 +78,7 @@ class NotingWorker(BenchmarkWorker):
     """Writes down the kernels that it times."""
 
     def time(self, problem, m, mode, configs, rounds):
-        with Path(os.environ["AWAITED"]).open("a") as notes:
-            print(*(config.kernel for config in configs), file=notes)
+        note(*(config.kernel for config in configs))
         return super().time(problem, m, mode, configs, rounds)
 
 
@@ -111,6 +116,19 @@ class WaitingWorker(BenchmarkWorker):
 class WaitingCompiler(SoundCompiler):
     def compile(self, problem, m, config):
         await_text(Path(os.environ["AWAITED"]))
+
+
+class SlowBaselineCompiler(SoundCompiler):
+    """The baseline's job ends after the config's, and writes that down."""
+
+    def compile(self, problem, m, config):
+        compiled = Path(os.environ["AWAITED"] + ".compiled")
+        if config != BF16:
+            compiled.write_text("compiled")
+            return
+        await_text(compiled)
+        time.sleep(1)
+        note("shared")
 
 
 class WaitingWorkerWithNoGpu(WaitingWorker):

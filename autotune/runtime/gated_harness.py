@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from torch.nn import functional
 
 from autotune.runtime import producers
 from autotune.runtime.batches import Batches
-from autotune.runtime.dense_harness import QuantizedInputHarness, in_16_bits, random_weights
+from autotune.runtime.dense_harness import DenseHarness, QuantizedInputHarness, in_16_bits, random_weights
 from autotune.runtime.gated_runner import GatedRunner, gated_runner_for
 from autotune.runtime.runner import Runner, runner_for
 from autotune_kernels.config import BF16, Config
@@ -21,7 +22,7 @@ from autotune_kernels.operations.dense import default_fp8
 from autotune_kernels.operations.dense_check import random_rows, static_scale
 from autotune_kernels.operations.gated_check import ExpectedMlp
 from autotune_kernels.operations.gated_mlp import GatedMlp
-from autotune_kernels.plans import compile_gated_plan
+from autotune_kernels.plans import compile_gated_plan, meta
 from autotune_kernels.reference import Quantized, dequantize_input
 
 
@@ -38,7 +39,10 @@ class GatedHarness:
 
     @staticmethod
     def compile(problem: GatedMlp, m: int, config: Config, device: Device) -> None:
-        if config.kernel in GATED:
+        if config == BF16:
+            with suppress(Exception):  # BF16 needs none of them, and whatever is missed compiles when it runs
+                _compile_shared_kernels(problem, m, device)
+        elif config.kernel in GATED:
             build_launcher(compile_gated_plan(config, problem.gate_up, device).launch.compiled)
         else:
             QuantizedInputHarness.compile(problem.gate_up, m, config, device)
@@ -96,3 +100,22 @@ class GatedHarness:
 
     def _fused(self, config: Config, x: Tensor) -> GatedRunner:
         return gated_runner_for(config, self._problem.gate_up, self._device, self._down(x))
+
+
+def _compile_shared_kernels(problem: GatedMlp, m: int, device: Device) -> None:
+    """Those that run after any config's own: what quantizes the hidden values, and the down projection."""
+    from autotune_kernels.gpu.producers import SiluMul
+    from autotune_kernels.gpu.quantize import Quantizer
+
+    down, width = problem.down, problem.width
+    hidden, scale = meta(torch.bfloat16, 1, width), meta(torch.float32, 1) if problem.static else None
+    shared = width, down.scaling, producers.producer_pdl(device)
+    stride = 2 * width if m > 1 else width  # of the gate's half of the joined output, as torch gives it
+    silu_mul, quantize = SiluMul(*shared, stride, stride), Quantizer(*shared, tile_rows=None)
+    silu_mul(hidden, hidden, scale)
+    quantize(hidden, scale)
+    for producer in (silu_mul, quantize):
+        build_launcher(producer.launch.compiled)
+    if config := default_fp8(down, m, device):
+        for harness in (DenseHarness, QuantizedInputHarness):
+            harness.compile(down, m, config, device)

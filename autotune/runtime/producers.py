@@ -237,12 +237,14 @@ def _kernel(
     kinds = tuple(None if t is None else (t.dtype, t.data_ptr() % 16 == 0) for t in tensors)
     key = make, x.shape[1], x.device, scaling, kinds, strides
     if key not in _kernels:
-        from autotune_kernels.gpu.common import BY_SIZE
-
-        gpu = gpu_of(x.device)
-        pdl = BY_SIZE.value if gpu is not None and gpu.has_dependent_launch else 0
-        _kernels[key] = make(x.shape[1], scaling, pdl, *strides, **options)
+        _kernels[key] = make(x.shape[1], scaling, producer_pdl(gpu_of(x.device)), *strides, **options)
     return _kernels[key]
+
+
+def producer_pdl(gpu: Device | None) -> int:
+    from autotune_kernels.gpu.common import BY_SIZE
+
+    return int(BY_SIZE.value) if gpu is not None and gpu.has_dependent_launch else 0
 
 
 # The ops. They take inputs of any strides, and their outputs are contiguous. Saved programs name them, so

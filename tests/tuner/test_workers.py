@@ -27,6 +27,7 @@ from autotune_kernels.config import BF16, Config
 from autotune_kernels.device import SHORT_NAMES
 from autotune_kernels.legality import search_space
 from autotune_kernels.operations.dense import default_fp8
+from autotune_kernels.operations.gated_mlp import GatedMlp
 from fake_backend import PROBLEM, FakeBackend, run_on
 from faulty_workers import DIES, HANGS, RAISES, SOUND, await_text
 
@@ -114,6 +115,18 @@ def test_the_gpu_warms_up_once_while_the_first_configs_compile(tmp_path, monkeyp
         for m in (1, 2):
             assert list(dict(backend.measure(PROBLEM, m, [CONFIGS[SOUND]]))) == [CONFIGS[SOUND]]
     assert (tmp_path / "timed").read_text().split() == ["bf16", "tiled", "tiled"]
+
+
+def test_no_config_is_timed_before_the_kernels_that_they_share_are_compiled(tmp_path, monkeypatch):
+    monkeypatch.setenv("AWAITED", str(tmp_path / "notes"))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(3))
+    monkeypatch.setattr(local.LocalBackend, "compiler", "faulty_workers:SlowBaselineCompiler")
+    with closing(local.LocalBackend("faulty_workers:NotingWorker")) as backend:
+        assert list(dict(backend.measure(GatedMlp(256, 512), 1, [CONFIGS[SOUND]]))) == [CONFIGS[SOUND]]
+    assert [word for word in (tmp_path / "notes").read_text().split() if word != "bf16"] == [
+        "shared",
+        "tiled",
+    ]
 
 
 def is_running(pid):

@@ -88,11 +88,13 @@ class LocalBackend:
     def measure(
         self, problem: AnyProblem, m: int, configs: Sequence[Config], should_stop: ShouldStop = never
     ) -> Iterator[tuple[Config, Outcome]]:
+        operation = operation_of(problem)
+        # The baseline's job comes first: it may compile kernels that all configs need.
+        shared, mode = self._compiler.submit(problem, m, operation.baseline), operation.search_mode
         jobs = {config: self._compiler.submit(problem, m, config) for config in configs}
         self._warm_up(problem, m)
-        mode = operation_of(problem).search_mode
         while jobs and not should_stop():
-            done = wait(jobs.values(), POLL_S, FIRST_COMPLETED).done
+            done = wait(jobs.values() if shared.done() else [shared], POLL_S, FIRST_COMPLETED).done
             if ready := [config for config, job in jobs.items() if job in done]:
                 yield ready[0], jobs.pop(ready[0]).result() or self._alone(problem, m, mode, ready[0])
 

@@ -112,7 +112,7 @@ class GatedMlpOperation(Operation[GatedMlp]):
 
     def compile_key(self, problem: GatedMlp, m: int, config: Config) -> Hashable | None:
         if config == BF16:
-            return None
+            return problem, m  # its job compiles the kernels that every config of this M shares
         if config.kernel in GATED:
             return config, problem.hidden, math.gcd(problem.width, 16), replace(problem, hidden=1, width=1)
         return DENSE.compile_key(problem.gate_up, m, config)
