@@ -53,7 +53,7 @@ class BenchmarkWorker:
     def time(
         self, problem: AnyProblem, m: int, mode: Mode, configs: Sequence[Config], rounds: int
     ) -> dict[Config, Outcome]:
-        if torch.cuda.memory_reserved() > max(_CACHED_BYTES, torch.cuda.memory_allocated() + (1 << 30)):
+        if _caches_too_much():
             release_memory()
         for _ in range(2):
             try:
@@ -68,6 +68,13 @@ class BenchmarkWorker:
         operation = operation_of(problem)
         timer = Timer(operation.cost(problem), spaced=not operation.follows_producer)
         return harness_of(problem)(problem, self._device, timer.copies), timer
+
+
+def _caches_too_much() -> bool:
+    # `memory_reserved` and `memory_allocated` each sort all the statistics, which takes as long as a check.
+    stats = torch.cuda.memory_stats_as_nested_dict()
+    reserved, allocated = (stats[name]["all"]["current"] for name in ("reserved_bytes", "allocated_bytes"))
+    return bool(reserved > max(_CACHED_BYTES, allocated + (1 << 30)))
 
 
 def _check_and_time(
