@@ -75,8 +75,8 @@ def _estimated(study: Study) -> Iterator[Caveat]:
     if count := sum(map(is_stale, winners)):
         stale = ", stale" if count == len(winners) else ", in part stale"
     text = (
-        f"These were not measured: {_listed(study, ranges)}. Their FP8 times are fitted to the "
-        f"{len(measured)} layers that are shipped for this GPU and recipe ({tritons_of(winners)}{stale}). "
+        f"These were not measured: {_listed(study, ranges)}. They are fitted to the layers that are shipped "
+        f"for this GPU, {len(measured)} of them in this recipe ({tritons_of(winners)}{stale}). "
         f"When each of those is left out of the fit, nine times in ten its estimate is within "
         f"{percent(study.estimator.layer_error)}. "
     )

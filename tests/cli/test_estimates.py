@@ -3,7 +3,6 @@
 import json
 import random
 import runpy
-from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from autotune._resolve.buckets import EDGES, buckets
 from autotune._resolve.shipped import SWITCH, shipped_gpus, shipped_winners
 from autotune.report.estimate import estimators
 from autotune_db.table import read_table
+from autotune_kernels.problem import cdiv
 from cli.test_report import Page
 from lookup.samples import ship, store, winner
 
@@ -49,19 +49,8 @@ def test_a_shipped_model_that_is_left_out_is_estimated_as_well_as_the_docs_say(m
     assert len({errors.table for errors in found}) >= 5
     assert len({errors.table for errors in found if errors.estimated == errors.shapes}) >= 4
     beyond_a_tenth = [errors.table for errors in found if max(errors.bf16, errors.fp8) > 0.1]
-    assert beyond_a_tenth == ["h100, blockwise, qwen3-30b-a3b"]
+    assert beyond_a_tenth == ["h100, blockwise, deepseek-v3-tp8", "h100, blockwise, qwen3-30b-a3b"]
     assert script["text"]() in (ROOT / "docs/report.md").read_text("utf-8")
-
-
-@pytest.mark.parametrize("most_are_current", [False, True])
-def test_times_of_two_timing_methods_do_not_share_a_fit(most_are_current):
-    def back_to_back(winners):
-        return [replace(w, best=replace(w.best, kernel_hash="0" * 16)) for w in winners]
-
-    most, other = table(), table([(3072, 3072)], lambda n, k, m: (900.0, 800.0))
-    shipped = most + back_to_back(other) if most_are_current else back_to_back(most) + other
-    (estimator,) = estimators(shipped).values()
-    assert estimator.estimates(5120, 5120)[16] == pytest.approx(times_us(5120, 5120, 16))
 
 
 def test_an_estimate_recovers_the_times_and_is_labelled_everywhere(cli):
@@ -158,13 +147,34 @@ def test_layers_of_like_size_count_most():
     assert estimator.estimates(14336, 14336)[1] == pytest.approx(times(14336, 14336, 1), rel=0.1)
 
 
-def test_another_recipe_adds_to_what_is_known_of_bf16_alone():
-    def estimate(*shipped):
-        return next(e for s, e in estimators(shipped).items() if s.recipe == "rowwise").estimates(5120, 5120)
+def rowwise_estimate(shipped, size, m):
+    return next(e for s, e in estimators(shipped).items() if s.recipe == "rowwise").estimates(*size)[m]
 
-    alone = estimate(*table())[16]
-    beside = estimate(*table(), *table([(5120, 5120)], lambda *_: (30.0, 25.0), recipe="tensorwise"))[16]
-    assert alone.baseline_us * 1.05 < beside.baseline_us < 30 and beside.fp8_us == alone.fp8_us
+
+def test_another_recipe_shows_where_a_size_is_slow():
+    alone = rowwise_estimate(table(), (5120, 5120), 16)
+    slow = table([(5120, 5120)], lambda *_: (30.0, 15.0), recipe="tensorwise")
+    beside = rowwise_estimate(table() + slow, (5120, 5120), 16)
+    assert alone.baseline_us * 1.05 < beside.baseline_us < 30 and alone.fp8_us * 1.05 < beside.fp8_us < 15
+
+
+def test_a_recipe_keeps_its_own_level_beside_many_layers_of_a_slower_one():
+    def slower(n, k, m):
+        bf16_us, fp8_us = times_us(n, k, m)
+        return bf16_us, 1.2 * fp8_us
+
+    others = table(list(product((1536, 3072, 5120, 7168, 12288), repeat=2)), slower, recipe="tensorwise")
+    found = rowwise_estimate(table() + others, (5120, 4096), 16)
+    assert found == pytest.approx(times_us(5120, 4096, 16), rel=0.06)
+
+
+def test_a_part_filled_wave_of_tiles_is_estimated_to_take_a_whole_one_s_time():
+    def times(n, k, m):
+        return (2 + cdiv(cdiv(m, 128) * cdiv(n, 128), 132) * k / 200,) * 2
+
+    shipped = table(list(product((1024, 3072, 4096, 6144), (2048, 4096, 8192))), times)
+    for n in (2048, 2176):  # 128 tiles and 136
+        assert rowwise_estimate(shipped, (n, 4096), 1024) == pytest.approx(times(n, 4096, 1024))
 
 
 def test_an_estimate_reaches_neither_lookup_nor_an_export(cli):

@@ -16,27 +16,20 @@ from autotune._resolve.records import (
     size_label,
 )
 from autotune._resolve.shipped import FOLDER
+from autotune.tuner.backends import replay
 from autotune.tuner.fusions import is_worth_tuning
 from autotune.tuner.task import TuningTask
 from autotune_db.packed import read_packed
 from autotune_db.records import Pick
 from autotune_kernels.device import SHORT_NAMES
 from autotune_kernels.legality import why_illegal
+from autotune_kernels.operations.dense import DENSE
 from autotune_kernels.operations.gated_mlp import GatedMlp
 from autotune_kernels.operations.quantized_input import QuantizedInput
+from autotune_kernels.registry import BUILT_IN
 from lookup.samples import H200, REPLAYED, K, N, experts_winner, pick, ship, winner
 
 MODES = ("graph", "eager")
-
-TIMED_BACK_TO_BACK = {
-    "h100.rowwise.deepseek-v2-lite.json.gz",
-    "h100.rowwise.llama-70b-tp4.json.gz",
-    "h100.rowwise.llama-70b-tp8.json.gz",
-    "h100.rowwise.qwen2.5-32b.json.gz",
-    "h100.rowwise.qwen2.5-7b.json.gz",
-    "h100.tensorwise.llama-8b.json.gz",
-}
-"""The tables that docs/formats.md calls stale. One that is remade must leave this set."""
 
 
 def slots_of(problem):
@@ -77,8 +70,14 @@ def outdated_tables(folder):
     }
 
 
-def test_no_other_shipped_table_has_an_outdated_hash():
-    assert outdated_tables(FOLDER) == TIMED_BACK_TO_BACK, "scripts/measure-tables remakes a table"
+def test_no_shipped_table_has_an_outdated_hash():
+    assert outdated_tables(FOLDER) == set(), "scripts/measure-tables remakes a table"
+
+
+def test_the_replay_s_recording_has_no_outdated_hash():
+    sweep = replay.read_sweep(replay.FOLDER / "h100.json.xz")
+    today = {kernel: DENSE.kernel_hash(kernel) for kernel in BUILT_IN}
+    assert sweep.kernel_hashes == today, "scripts/record-sweep remakes it"
 
 
 @pytest.mark.parametrize("place", ["best", "runner_up"])

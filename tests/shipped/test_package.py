@@ -18,7 +18,9 @@ TABLES = [
     ("h100", "rowwise", "deepseek-v2-lite", 1),
     ("h100", "rowwise", "llama-70b", 4),
     ("h100", "rowwise", "llama-70b", 8),
+    ("h100", "blockwise", "qwen3-32b", 1),
     ("h100", "blockwise", "qwen3-30b-a3b", 1),
+    ("h100", "blockwise", "deepseek-v3", 8),
     ("h200", "rowwise", "llama-8b", 1),
 ]
 

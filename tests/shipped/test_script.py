@@ -18,6 +18,7 @@ from autotune._resolve.shipped import FOLDER, SWITCH
 from autotune.models.workload import workload
 from autotune.tuner import scheduling
 from autotune.tuner.backends import opening
+from autotune.tuner.verify import task_of
 from autotune_db.packed import read_packed
 from autotune_db.records import slot
 from autotune_db.store import Store
@@ -71,7 +72,7 @@ def rig(monkeypatch, tmp_path, capsys):
 
 def test_the_real_list_has_every_shipped_file_and_the_experts_of_its_models():
     tables = {table.file: table.tasks for table in load().TABLES}
-    assert {path.name for path in FOLDER.glob("*.gz")} <= set(tables)
+    assert {path.name for path in FOLDER.glob("*.gz")} == set(tables)
     assert all(len(tasks) >= 3 * len(buckets()) for tasks in tables.values())
     problems = ((file, task.problem) for file, tasks in tables.items() for task in tasks)
     assert {file: problem for file, problem in problems if isinstance(problem, ExpertsProblem)} == {
@@ -79,6 +80,11 @@ def test_the_real_list_has_every_shipped_file_and_the_experts_of_its_models():
         "h100.blockwise.qwen3-30b-a3b.json.gz": ExpertsProblem(128, 8, 2048, 768, "blockwise"),
         "h100.blockwise.deepseek-v3-tp8.json.gz": ExpertsProblem(256, 8, 7168, 256, "blockwise"),
     }
+
+
+def test_each_shipped_table_has_every_bucket_that_a_run_would_tune():
+    for table in load().TABLES:
+        assert set(table.tasks) <= set(map(task_of, read_packed(FOLDER / table.file))), table.file
 
 
 def test_a_table_holds_experts_which_then_serve(rig):
