@@ -118,6 +118,12 @@ class WaitingCompiler(SoundCompiler):
         await_text(Path(os.environ["AWAITED"]))
 
 
+class DiesOnBaselineCompiler(SoundCompiler):
+    def compile(self, problem, m, config):
+        if config == BF16:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
 class SlowBaselineCompiler(SoundCompiler):
     """The baseline's job ends after the config's, and writes that down."""
 

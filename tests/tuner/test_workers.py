@@ -129,6 +129,21 @@ def test_no_config_is_timed_before_the_kernels_that_they_share_are_compiled(tmp_
     ]
 
 
+def test_a_search_whose_time_is_up_warms_nothing_up(tmp_path, monkeypatch):
+    monkeypatch.setenv("AWAITED", str(tmp_path / "timed"))
+    monkeypatch.setattr(local.LocalBackend, "compiler", "faulty_workers:SoundCompiler")
+    with closing(local.LocalBackend("faulty_workers:NotingWorker")) as backend:
+        assert list(backend.measure(PROBLEM, 1, [CONFIGS[SOUND]], lambda: True)) == []
+    assert not (tmp_path / "timed").exists()
+
+
+def test_the_baseline_is_timed_even_if_its_compile_job_is_lost(monkeypatch):
+    monkeypatch.setattr(local.LocalBackend, "compiler", "faulty_workers:DiesOnBaselineCompiler")
+    with closing(local.LocalBackend("faulty_workers:BenchmarkWorker")) as backend:
+        outcomes = backend.compare(GatedMlp(256, 512), 1, "graph", [BF16, CONFIGS[SOUND]])
+    assert [outcome.status for outcome in outcomes.values()] == ["ok", "ok"]
+
+
 def is_running(pid):
     try:
         return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"

@@ -11,7 +11,15 @@ from datetime import UTC, datetime
 
 from autotune._errors import AutotuneError
 from autotune._resolve.gpus import cuda_is_initialized
-from autotune.tuner.backends.base import POLL_S, BackendLost, NoGpu, Outcome, ShouldStop, never
+from autotune.tuner.backends.base import (
+    POLL_S,
+    BackendLost,
+    NoGpu,
+    Outcome,
+    ShouldStop,
+    is_lost_compile,
+    never,
+)
 from autotune.tuner.backends.compile_pool import CompilePool
 from autotune.tuner.task import BATCH
 from autotune.tuner.worker.process import Worker, WorkerLost
@@ -92,7 +100,8 @@ class LocalBackend:
         # The baseline's job comes first: it may compile kernels that all configs need.
         shared, mode = self._compiler.submit(problem, m, operation.baseline), operation.search_mode
         jobs = {config: self._compiler.submit(problem, m, config) for config in configs}
-        self._warm_up(problem, m)
+        if not should_stop():
+            self._warm_up(problem, m)
         while jobs and not should_stop():
             done = wait(jobs.values() if shared.done() else [shared], POLL_S, FIRST_COMPLETED).done
             if ready := [config for config, job in jobs.items() if job in done]:
@@ -103,6 +112,8 @@ class LocalBackend:
     ) -> dict[Config, Outcome]:
         jobs = {config: self._compiler.submit(problem, m, config) for config in configs}
         failed = {config: failure for config, job in jobs.items() if (failure := job.result())}
+        if (baseline := operation_of(problem).baseline) in failed and is_lost_compile(failed[baseline]):
+            del failed[baseline]  # its job may have been for other kernels, and the worker can compile too
         for _ in range(2):
             working = [config for config in configs if config not in failed]
             try:
